@@ -1,0 +1,42 @@
+"""A checkpoint and evaluation store for JAX and Flax."""
+
+from jaxckpt._checkpoint.checkpoint import Checkpoint
+from jaxckpt._checkpoint.config import create_checkpoint, default_config, load_checkpoint
+from jaxckpt._checkpoint.functions import describe, latest_run, load, save, verify
+from jaxckpt._checkpoint.info import SaveInfo
+from jaxckpt._checkpoint.keep import Keep
+from jaxckpt._checkpoint.state import State
+from jaxckpt._errors import (
+    CheckpointError,
+    ConversionError,
+    CorruptError,
+    MismatchError,
+    NotFoundError,
+    UnsafePickleError,
+)
+from jaxckpt.evaluation import PickleReader, PickleWriter, create_writer, load_predictions
+
+__all__ = [
+    "Checkpoint",
+    "CheckpointError",
+    "ConversionError",
+    "CorruptError",
+    "Keep",
+    "MismatchError",
+    "NotFoundError",
+    "PickleReader",
+    "PickleWriter",
+    "SaveInfo",
+    "State",
+    "UnsafePickleError",
+    "create_checkpoint",
+    "create_writer",
+    "default_config",
+    "describe",
+    "latest_run",
+    "load",
+    "load_checkpoint",
+    "load_predictions",
+    "save",
+    "verify",
+]

@@ -1,0 +1,124 @@
+"""Every call into Orbax, with what it takes to make those calls safe and quiet."""
+
+import concurrent.futures
+import contextlib
+import errno
+import logging
+import os
+import re
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from jaxckpt._storage.location import Location
+
+_T = TypeVar("_T")
+
+# Orbax finds its own files with an unescaped glob, and TensorStore reads a backslash as a slash.
+# With either in the path, a save reports success and cannot be restored.
+_MISREAD_IN_PATHS = re.compile(r"[\[\]*?\\\ud800-\udfff]")
+_SETTLE_SECONDS = 0.25
+
+
+def import_orbax() -> Any:
+    import orbax.checkpoint
+
+    return orbax.checkpoint
+
+
+def save_tree(folder: Location, tree: dict[str, Any]) -> None:
+    """Writes `tree` into `folder`, which exists. Syncs nothing."""
+    ocp = import_orbax()
+
+    def save(handler: Any, path: Any) -> None:
+        threads = set(threading.enumerate())
+        try:
+            handler.save(path, args=ocp.args.PyTreeSave(tree))
+            handler.finalize(path)
+        except BaseException:
+            _let_writes_end(folder, threads)
+            raise
+
+    _call(folder, save)
+
+
+def restore_tree(folder: Location, like: dict[str, Any]) -> Any:
+    """Returns the part of the checkpoint that `like` has leaves for, as NumPy arrays."""
+    ocp = import_orbax()
+    as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), like)
+    args = ocp.args.PyTreeRestore(like, restore_args=as_numpy, partial_restore=True)
+    return _call(folder, lambda handler, path: handler.restore(path, args=args))
+
+
+def _call(folder: Location, action: Callable[[Any, Any], _T]) -> _T:
+    from etils import epath
+
+    def run() -> _T:
+        # A handler, unlike a checkpointer, neither renames a folder nor commits anything itself.
+        handler = import_orbax().PyTreeCheckpointHandler(use_compression=False)
+        with _plain_path(folder) as path, _quiet(), contextlib.closing(handler):
+            return action(handler, epath.Path(path))
+
+    # Orbax replaces the event loop of the thread that calls it, so it gets a thread of its own.
+    # Leaving the pool waits for that thread, so that no write outlives a Ctrl-C.
+    with concurrent.futures.ThreadPoolExecutor(1, "jaxckpt-orbax") as pool:
+        try:
+            return pool.submit(run).result()
+        except (ValueError, RuntimeError) as error:
+            if code := _os_error_code(str(error)):
+                raise OSError(code, os.strerror(code), folder.path) from error
+            raise
+        except OSError as error:
+            if error.errno is not None and error.filename is None:
+                error.filename = folder.path
+            raise
+
+
+def _os_error_code(message: str) -> int | None:
+    """TensorStore reports a failure of the disk as a `ValueError`, with the code in its text."""
+    if match := re.search(r"os_error_code='(\d+)'|OS error (\d+)", message):
+        return int(match[1] or match[2])
+    return errno.EACCES if message.startswith("PERMISSION_DENIED") else None
+
+
+def _let_writes_end(folder: Location, threads_before: set[threading.Thread]) -> None:
+    """Orbax raises at the first failed write. Those still running would recreate the folder."""
+    for thread in set(threading.enumerate()) - threads_before:
+        if type(thread).__module__.startswith("orbax."):
+            thread.join(60)
+    before = None
+    while (now := list(folder.walk())) != before:
+        before = now
+        time.sleep(_SETTLE_SECONDS)
+
+
+@contextlib.contextmanager
+def _plain_path(folder: Location) -> Iterator[str]:
+    path = folder.resolved().path
+    if not _MISREAD_IN_PATHS.search(path):
+        yield path
+        return
+    with tempfile.TemporaryDirectory(prefix="jaxckpt-") as scratch:
+        os.symlink(path, alias := os.path.join(scratch, "save"))
+        yield alias
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Holds back Orbax's progress records. Its warnings and errors still pass."""
+    source = os.path.dirname(import_orbax().__file__)
+
+    def passes(record: logging.LogRecord) -> bool:
+        return record.levelno > logging.INFO or not record.pathname.startswith(source)
+
+    logger = logging.getLogger("absl")
+    logger.addFilter(passes)
+    try:
+        yield
+    finally:
+        logger.removeFilter(passes)

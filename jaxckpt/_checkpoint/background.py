@@ -1,0 +1,102 @@
+"""Saves that go on while training does, and that the interpreter finishes before it exits."""
+
+# Imported first so that its exit hook, which stops all thread pools, runs after ours.
+import concurrent.futures.thread  # noqa: F401
+import contextlib
+import ctypes
+import functools
+import logging
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+
+from jaxckpt._storage.location import Location
+
+_LOG = logging.getLogger("jaxckpt")
+
+_unsettled: list["Job"] = []
+"""The jobs that are running, or that failed without anyone having been told."""
+_exiting = threading.Event()
+
+
+class Job:
+    """Runs one save in a thread."""
+
+    def __init__(self, root: Location, work: Callable[[], None]) -> None:
+        self._root = root.resolved()
+        self._pid = os.getpid()
+        self._done = threading.Event()
+        self._error: BaseException | None = None
+        _finish_at_exit()
+        _unsettled.append(self)
+        try:
+            threading.Thread(target=self._run, args=(work,), name="jaxckpt-save").start()
+        except RuntimeError:  # The system has no thread to give.
+            self._run(work)
+
+    def _run(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+            _unsettled.remove(self)
+        except BaseException as error:
+            error.add_note(f"Raised by a background save to {self._root}, which was not stored.")
+            self._error = error
+            _LOG.error("The background save to %s failed: %s", self._root, error)
+        finally:
+            self._done.set()
+
+    def join(self) -> None:
+        # A forked child has the object, but not the thread.
+        if self._pid == os.getpid():
+            self._done.wait()
+
+    def finish(self) -> None:
+        """Waits, and raises the save's failure if there is one that has not been raised."""
+        self.join()
+        error, self._error = self._error, None
+        if error is not None and self._pid == os.getpid():
+            _unsettled.remove(self)
+            raise error
+
+
+def can_start() -> bool:
+    """Whether a save started now would still be waited for."""
+    return not _exiting.is_set() and threading.main_thread().is_alive()
+
+
+def join_saves_at(place: Location) -> None:
+    """Waits for this process's saves at or under `place`, so that reading sees them."""
+    for job in list(_unsettled):
+        if (job._root.path + os.sep).startswith(place.resolved().path.rstrip(os.sep) + os.sep):
+            job.join()
+
+
+@functools.cache
+def _finish_at_exit() -> None:
+    # `atexit` is too late: by then the thread pools that Orbax needs take no more work.
+    with contextlib.suppress(RuntimeError):
+        threading._register_atexit(_finish_all)  # type: ignore[attr-defined]
+
+
+def _finish_all() -> None:
+    _exiting.set()
+    for job in list(_unsettled):
+        try:
+            job.finish()
+        except Exception as error:
+            traceback.print_exception(error)
+            print(f"jaxckpt: THE LAST SAVE TO {job._root} FAILED: {error}", file=sys.stderr)
+            _exit_with_failure()
+
+
+def _exit_with_failure() -> None:
+    """Makes the process end with status 1, so that a scheduler does not take it for a success.
+
+    Python ignores what an exit hook raises, and `os._exit` here would skip the program's own
+    hooks and unflushed files. The C library's exit hooks run after all of those.
+    """
+    with contextlib.suppress(OSError, AttributeError):
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)

@@ -1,0 +1,91 @@
+"""Checkpoints from a config, for code in the four-file style."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from jaxckpt._checkpoint.checkpoint import Checkpoint
+from jaxckpt._checkpoint.info import is_mapping
+from jaxckpt._checkpoint.keep import Keep
+from jaxckpt._errors import CheckpointError, choices
+
+if TYPE_CHECKING:
+    from ml_collections import ConfigDict
+
+
+def default_config() -> "ConfigDict":
+    """Returns the options that `create_checkpoint` reads, with their defaults."""
+    from ml_collections import config_dict
+
+    keep = config_dict.ConfigDict(dataclasses.asdict(Keep()))
+    # Typed placeholders, so that a command-line flag can set them.
+    keep.metric, keep.every = config_dict.placeholder(str), config_dict.placeholder(int)
+    return config_dict.create(
+        path="./",
+        backend=config_dict.placeholder(str),
+        keep=keep,
+        check_finite=False,
+        trusted=False,
+    )
+
+
+def create_checkpoint(config: Any) -> Checkpoint:
+    """Returns a `Checkpoint` at `config.path`, which stores `config` with each save.
+
+    The other options of `default_config()` are read if they are present: from `config.checkpoint`
+    if that is a section, else from `config` itself.
+    """
+    options = _options(config)
+    return Checkpoint(
+        config_path(config),
+        backend=_get(options, "backend"),
+        keep=_keep(_get(options, "keep")),
+        config=config
+        if is_mapping(config)
+        else getattr(config, "__dict__", None) and {**vars(config)},
+        check_finite=_switch(options, "check_finite"),
+        trusted=_switch(options, "trusted"),
+    )
+
+
+def load_checkpoint(config: Any) -> tuple[Checkpoint, Any]:
+    """Restores the latest save without a template. Returns the checkpoint and `config.path`."""
+    checkpoint = create_checkpoint(config)
+    checkpoint.restore()
+    return checkpoint, config_path(config)
+
+
+def config_path(config: Any) -> Any:
+    for section in (config, _options(config)):
+        if isinstance(path := _get(section, "path"), str | os.PathLike):
+            return path
+    raise CheckpointError("The config needs a `path`: the folder of the run.")
+
+
+def _get(config: Any, name: str) -> Any:
+    return config.get(name) if isinstance(config, Mapping) else getattr(config, name, None)
+
+
+def _options(config: Any) -> Any:
+    section = _get(config, "checkpoint")
+    return section if is_mapping(section) else config
+
+
+def _switch(options: Any, name: str) -> bool:
+    # The string "false" must not turn on `trusted`.
+    if (value := _get(options, name)) not in (None, False, True):
+        raise CheckpointError(f"The config's {name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def _keep(section: Any) -> Any:
+    if not is_mapping(section):
+        return section
+    fields = [field.name for field in dataclasses.fields(Keep)]
+    for name, _ in section.items():
+        if name not in fields:
+            raise CheckpointError(f"The config's keep has no {name!r}. {choices(name, fields)}")
+    keep = Keep(**dict(section.items()))
+    # A section left at its defaults must not cost a reopened run its best saves.
+    return None if keep == Keep() else keep

@@ -1,0 +1,66 @@
+"""What `describe` returns."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+
+from jaxckpt._errors import columns, count
+from jaxckpt._formats.source import Source
+from jaxckpt._tree.nodes import Array, leaves, path_name, type_name
+
+
+@dataclasses.dataclass(frozen=True)
+class LeafInfo:
+    """One leaf. A Python value has the shape `()`, its type's name for a dtype, and no bytes."""
+
+    path: str
+    shape: tuple[int, ...]
+    dtype: str
+    nbytes: int
+
+
+class Description(Mapping[str, LeafInfo]):
+    """The leaves of a stored tree, by path. It prints as a table."""
+
+    def __init__(self, source: Source) -> None:
+        self._label = source.label
+        self._leaves: dict[str, LeafInfo] = {}
+        self._types: list[str] = []
+        for path, leaf in leaves(source.root):
+            name = path_name(path)
+            if name in self._leaves:
+                # As for `0` beside `"0"`, or `"a/b"` beside `"a"` and `"b"`.
+                name = "".join(f"[{key!r}]" for key in path)
+            self._types.append(type_name(leaf))
+            self._leaves[name] = (
+                LeafInfo(name, leaf.shape, leaf.dtype, leaf.nbytes)
+                if isinstance(leaf, Array)
+                else LeafInfo(name, (), type_name(leaf), 0)
+            )
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all the arrays."""
+        return sum(leaf.nbytes for leaf in self._leaves.values())
+
+    def __getitem__(self, path: str) -> LeafInfo:
+        return self._leaves[path]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._leaves)
+
+    def __len__(self) -> int:
+        return len(self._leaves)
+
+    def __repr__(self) -> str:
+        width = max(map(len, self._types), default=0)
+        rows = [
+            (leaf.path, f"{kind:<{width}}  {size_text(leaf.nbytes):>10}" if leaf.nbytes else kind)
+            for leaf, kind in zip(self._leaves.values(), self._types, strict=True)
+        ]
+        title = f"{self._label}: {count(len(self), 'value')}, {size_text(self.nbytes)}"
+        return f"{title}\n{columns(rows)}".rstrip()
+
+
+def size_text(nbytes: int) -> str:
+    power = min((nbytes.bit_length() - 1) // 10, 4)
+    return f"{nbytes / 1024**power:.1f} {' KMGT'[power]}iB" if power > 0 else f"{nbytes} B"

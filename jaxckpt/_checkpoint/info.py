@@ -1,0 +1,78 @@
+"""`SaveInfo`, and the metrics and config that go into it."""
+
+import dataclasses
+import enum
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxckpt._errors import CheckpointError
+from jaxckpt._tree.nodes import MAX_DEPTH
+
+
+@dataclasses.dataclass(frozen=True)
+class SaveInfo:
+    """What is known of a save without reading its arrays.
+
+    Attributes:
+        step: The save's number, as `restore` takes it: `state.step`, else `state.epoch`, else 0.
+        epoch: `state.epoch`, or None.
+        metrics: What was passed to `save`, as Python numbers.
+        config: The config as plain data, or None.
+        path: The save's folder.
+        time: When it was written, in seconds since 1970.
+        nbytes: The size of its arrays.
+        backend: `"pickle"` or `"orbax"`.
+    """
+
+    step: int
+    epoch: int | float | None
+    metrics: dict[str, Any]
+    config: dict[str, Any] | None
+    path: str
+    time: float
+    nbytes: int
+    backend: str
+
+
+def to_record(value: Any, depth: int = 0) -> Any:
+    """Returns metrics or a config as strict JSON data. What has no such form becomes its text."""
+    if depth > MAX_DEPTH:
+        raise CheckpointError(f"The metrics or the config are nested over {MAX_DEPTH} deep.")
+    if isinstance(value, enum.Enum):
+        value = value.value
+    elif isinstance(value, jax.Array | np.ndarray | np.generic):
+        value = value.tolist()
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if value is None or isinstance(value, bool | int | str):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else {"__float__": repr(value)}
+    if is_mapping(value):
+        return {str(key): to_record(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [to_record(item, depth + 1) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return getattr(value, "__name__", None) or str(value)
+
+
+def is_mapping(value: Any) -> bool:
+    # A ConfigDict is no Mapping.
+    return isinstance(value, Mapping) or callable(getattr(type(value), "items", None))
+
+
+def from_record(data: Any) -> Any:
+    match data:
+        case {"__float__": "nan" | "inf" | "-inf" as text}:
+            return float(text)
+        case dict():
+            return {key: from_record(item) for key, item in data.items()}
+        case list():
+            return [from_record(item) for item in data]
+    return data

@@ -1,0 +1,154 @@
+"""A folder of saves: listing them, choosing one to read, and deleting the expired."""
+
+import difflib
+import logging
+from collections.abc import Callable, Collection
+from typing import TypeVar
+
+from jaxckpt._checkpoint.keep import Keep, expired, ranked
+from jaxckpt._checkpoint.saves import FourFiles, OwnSave, Save, Summary
+from jaxckpt._errors import CheckpointError, CorruptError, NotFoundError, choices, warn
+from jaxckpt._storage import commit, manifest
+from jaxckpt._storage.location import Location
+
+_T = TypeVar("_T")
+_LOG = logging.getLogger("jaxckpt")
+
+
+class Run:
+    """The saves in one folder. Anything else in it is left alone."""
+
+    def __init__(self, root: Location, *, trusted: bool = False) -> None:
+        self.root = root
+        self._trusted = trusted
+        # Committed folders never change, so a long run need not read them again at each save.
+        self._summaries: dict[Save, Summary] = {}
+        self._damaged: set[str] = set()
+
+    def saves(self) -> list[Save]:
+        """Returns the saves, damaged ones too, oldest first."""
+        saves: list[Save] = [OwnSave(c.folder, c) for c in commit.commits(self.root)]
+        if commit.Commit.at(self.root) or manifest.is_in(self.root):
+            return [OwnSave(self.root), *saves] if self.root.is_folder() else []
+        if FourFiles.are_in(self.root.names()):
+            return [FourFiles(self.root, trusted=self._trusted), *saves]
+        return saves
+
+    def summaries(self, *, fresh: bool = False) -> dict[Save, Summary]:
+        """Returns the saves whose manifests are sound, oldest first.
+
+        Args:
+            fresh: Whether to read every manifest again, and warn of those that are damaged.
+        """
+        found = {}
+        for save in self.saves():
+            try:
+                cached = None if fresh else self._summaries.get(save)
+                found[save] = cached or save.summary()
+            except CorruptError as error:
+                if fresh and save in self.saves():
+                    warn(f"Leaving out {save.label()}, which is damaged: {error}")
+        self._summaries = dict(found) if not fresh else {}
+        return found
+
+    def stored_keep(self) -> Keep | None:
+        """Returns the policy of the newest save that has one."""
+        return next((s.keep for s in reversed(self.summaries().values()) if s.keep), None)
+
+    def read_latest(self, read: Callable[[Save], _T]) -> _T:
+        """Returns `read` of the newest save that is not damaged, and warns of those that are."""
+        damage: dict[Save, CorruptError] = {}
+        while untried := [save for save in self.saves() if save not in damage]:
+            save = untried[-1]
+            try:
+                result = read(save)
+            except CorruptError as error:
+                # Retention in another process may have taken it, which is no damage.
+                if save in self.saves():
+                    damage[save] = error
+                    self._damaged.add(save.folder.path)
+                continue
+            for damaged, cause in damage.items():
+                warn(f"{damaged.label()} is damaged, so {save.label()} is used instead: {cause}")
+            return result
+        if len(damage) == 1:
+            raise next(iter(damage.values()))
+        if damage:
+            causes = "\n".join(f"  {cause}" for cause in damage.values())
+            raise CorruptError(f"Every save in {self.root} is damaged:\n{causes}")
+        raise self.not_found()
+
+    def numbered(self, number: int) -> Save:
+        """Returns the newest commit of that number."""
+        saves = self.saves()
+        for save in reversed(saves):
+            if save.number() == number:
+                return save
+        if not saves:
+            raise self.not_found()
+        numbers = [str(n) for n in sorted({save.number() for save in saves})]
+        shown = numbers if len(numbers) <= 20 else [*numbers[:5], "...", *numbers[-15:]]
+        raise NotFoundError(f"{self.root} has no save {number}. It has {', '.join(shown)}.")
+
+    def best(self, keep: Keep | None) -> Save:
+        """Returns the best save by `keep`, or by the stored policy if that names no metric."""
+        summaries = self.summaries(fresh=True)
+        if not self.saves():
+            raise self.not_found()
+        policies = [keep, *(summary.keep for summary in reversed(summaries.values()))]
+        if (keep := next((k for k in policies if k and k.metric), None)) is None:
+            raise NotFoundError(
+                f"{self.root} has no best save, because it has no metric to go by. "
+                'Pass keep=Keep(best=1, metric="...").'
+            )
+        infos = [summary.info for summary in summaries.values()]
+        if not (order := ranked(infos, keep)):
+            others = {name for info in infos for name in info.metrics} - {keep.metric}
+            advice = f" {choices(keep.metric, sorted(map(str, others)))}" if others else ""
+            raise NotFoundError(f"No save in {self.root} has a value for {keep.metric!r}.{advice}")
+        return next(save for save, summary in summaries.items() if summary.info is order[0])
+
+    def not_found(self) -> NotFoundError:
+        if self.root.exists():
+            return NotFoundError(f"There is no checkpoint in {self.root}.")
+        return missing_path(self.root)
+
+    def expired(self, keep: Keep, protected: Collection[str] = ()) -> list[Save]:
+        """Returns the committed saves that neither `keep` nor `protected` spares."""
+        saves = {s.info.path: (save, s.info) for save, s in self.summaries().items() if save.commit}
+        infos = [info for save, info in saves.values() if save.folder.name not in protected]
+        # A save that failed a checksum must not take the place of a sound one.
+        paths = [info.path for info in expired(infos, keep) if info.path in self._damaged]
+        sound = [info for info in infos if info.path not in self._damaged]
+        return [saves[path][0] for path in paths + [info.path for info in expired(sound, keep)]]
+
+    def prune(self, keep: Keep, protected: Collection[str] = ()) -> None:
+        """Deletes the expired saves. The new save is durable, so a failure is only logged."""
+        try:
+            for save in self.expired(keep, protected):
+                delete_if_sound(save)
+        except (OSError, CheckpointError) as error:
+            _LOG.warning("Could not delete the old saves of %s: %s", self.root, error)
+
+
+def delete_if_sound(save: Save) -> None:
+    """Deletes a committed save, unless its manifest has been damaged since it was listed."""
+    assert save.commit is not None
+    try:
+        save.summary()
+    except CorruptError:
+        return
+    commit.delete(save.commit)
+
+
+def missing_path(path: Location) -> NotFoundError:
+    """Returns the error for a path that does not exist, with the likeliest one that does."""
+    absent = path
+    while not absent.parent.exists():
+        absent = absent.parent
+    try:
+        close = difflib.get_close_matches(absent.name, absent.parent.names(), n=1)
+    except PermissionError:
+        close = []
+    advice = f" Did you mean {absent.parent / close[0]}?" if close else ""
+    return NotFoundError(f"{path} does not exist.{advice}")

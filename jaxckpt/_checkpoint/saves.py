@@ -1,0 +1,168 @@
+"""One save, of each kind that a run can hold: ours, and four plain pickles."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Collection
+from typing import Any
+
+from jaxckpt._backends import backend_named
+from jaxckpt._checkpoint.info import SaveInfo, from_record
+from jaxckpt._checkpoint.keep import Keep
+from jaxckpt._checkpoint.state import FIELDS, whole_number
+from jaxckpt._errors import CorruptError
+from jaxckpt._formats.pickles import pickle_source, read_pickle
+from jaxckpt._formats.source import Source
+from jaxckpt._storage.checksums import read_file
+from jaxckpt._storage.commit import Commit
+from jaxckpt._storage.location import Location
+from jaxckpt._storage.manifest import Manifest
+from jaxckpt._tree.nodes import Branch, leaves
+
+FOUR_FIELDS = ("params", "model_state", "optimizer_state", "epoch")
+
+
+@dataclasses.dataclass(frozen=True)
+class Summary:
+    """A save's `SaveInfo`, and what it tells later saves of the run.
+
+    Attributes:
+        keep: The policy that it was saved under.
+        protected: The folder names of the last saves of earlier runs, which retention spares.
+    """
+
+    info: SaveInfo
+    keep: Keep | None = None
+    protected: tuple[str, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Save(abc.ABC):
+    """A save that may yet turn out to be damaged. Each method then raises `CorruptError`.
+
+    Attributes:
+        commit: None for what lies at the root of the run, which is never deleted.
+    """
+
+    folder: Location
+    commit: Commit | None = None
+
+    @abc.abstractmethod
+    def summary(self) -> Summary: ...
+
+    @abc.abstractmethod
+    def source(self, fields: Collection[str] = FIELDS) -> Source:
+        """Returns those fields of a state, as a dict; or the tree of a single save."""
+
+    @abc.abstractmethod
+    def filled_fields(self) -> set[str]:
+        """Returns the fields that hold a value."""
+
+    def verify(self) -> None:
+        self.source().read()
+
+    def is_single_tree(self) -> bool:
+        return False
+
+    def number(self) -> int:
+        return self.commit.number if self.commit else self.summary().info.step
+
+    def label(self) -> str:
+        if self.commit is None:
+            return str(self.folder)
+        if self.commit.unit == "tree":
+            return str(self.folder.parent)
+        return f"{self.folder.parent} ({self.commit.unit} {self.commit.number})"
+
+
+class OwnSave(Save):
+    """A folder with a manifest."""
+
+    def summary(self) -> Summary:
+        manifest = Manifest(self.folder)
+        with manifest.parsing():
+            data = manifest.summary
+            info = SaveInfo(
+                step=int(data["number"]),
+                epoch=from_record(data["epoch"]),
+                metrics=dict(from_record(data["metrics"])),
+                config=from_record(data["config"]),
+                path=self.folder.path,
+                time=float(data["time"]),
+                nbytes=int(data["nbytes"]),
+                backend=data["backend"],
+            )
+            return Summary(info, data["keep"] and Keep(**data["keep"]), tuple(data["protected"]))
+
+    def source(self, fields: Collection[str] = FIELDS) -> Source:
+        manifest = Manifest(self.folder)
+        contents = manifest.contents()
+        with manifest.parsing():
+            backend = backend_named(manifest.summary["backend"])
+            names = ["tree"] if "tree" in contents.items else list(fields)
+            items: dict[Any, Any] = {name: contents.items[name] for name in names}
+            root = items["tree"] if "tree" in items else Branch("dict", items)
+        read = functools.partial(backend.read, self.folder, contents, names)
+        return Source(self.label(), root, read)
+
+    def filled_fields(self) -> set[str]:
+        items = Manifest(self.folder).contents().items
+        return {name for name, node in items.items() if any(leaves(node))}
+
+    def verify(self) -> None:
+        self.summary()
+        for name, expected in Manifest(self.folder).contents().files.items():
+            read_file(self.folder / name, expected)
+
+    def is_single_tree(self) -> bool:
+        unit = self.commit.unit if self.commit else Manifest(self.folder).summary.get("unit")
+        return unit == "tree"
+
+
+@dataclasses.dataclass(frozen=True)
+class FourFiles(Save):
+    """`params.pkl`, `model_state.pkl`, `optimizer_state.pkl` and `epoch.pkl`, with no manifest."""
+
+    trusted: bool = False
+
+    @staticmethod
+    def are_in(names: Collection[str]) -> bool:
+        return any(f"{field}.pkl" in names for field in FOUR_FIELDS)
+
+    def _files(self) -> dict[str, Location]:
+        files = {field: self.folder / f"{field}.pkl" for field in FOUR_FIELDS}
+        if missing := [file.name for file in files.values() if not file.exists()]:
+            raise CorruptError(
+                f"{self.folder} holds part of a four-file checkpoint, and lacks "
+                f"{', '.join(missing)}. Put back what is missing, open the other files one by one "
+                "with jaxckpt.load, or use another folder."
+            )
+        return files
+
+    def summary(self) -> Summary:
+        files = self._files()
+        epoch = whole_number(pickle_source(files["epoch"].open(), trusted=self.trusted).load())
+        info = SaveInfo(
+            step=epoch or 0,
+            epoch=epoch,
+            metrics={},
+            config=None,
+            path=self.folder.path,
+            time=max(file.modified() for file in files.values()),
+            nbytes=sum(file.size() for file in files.values()),
+            backend="pickle",
+        )
+        return Summary(info)
+
+    def source(self, fields: Collection[str] = FIELDS) -> Source:
+        self._files()
+        tree: dict[str, Any] = {field: {} if field == "extras" else None for field in fields}
+        for field in fields:
+            if (file := self.folder / f"{field}.pkl").exists():
+                tree[field] = read_pickle(file.open(), trusted=self.trusted)
+        return Source.of(tree, self.label())
+
+    def filled_fields(self) -> set[str]:
+        # No pickle of `None` or of an empty container is longer than this.
+        files = {field: self.folder / f"{field}.pkl" for field in FIELDS}
+        return {field for field, file in files.items() if file.exists() and file.size() > 16}

@@ -1,0 +1,78 @@
+"""Warnings for saves that are allowed, but are probably not what the user meant."""
+
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxckpt._checkpoint.keep import Keep
+from jaxckpt._checkpoint.saves import FourFiles, Save, Summary
+from jaxckpt._errors import choices, warn
+from jaxckpt._storage.location import Location
+
+
+class Slips:
+    """What one `Checkpoint` remembers of its own restores and saves."""
+
+    def __init__(self, root: Location) -> None:
+        self._root = root
+        self._owns_run = False
+        self._last: tuple[int, list[weakref.ref[Any]]] | None = None
+        self._checked = self._last
+        self._told_of_metric = False
+
+    def restored(self) -> None:
+        self._owns_run, self._last = True, None
+
+    def committed(self) -> None:
+        """Records that the save last checked was stored. Trying a failed one again is no slip."""
+        self._owns_run, self._last = True, self._checked
+
+    def check_repeat(self, number: int, arrays: Iterable[Any]) -> None:
+        # NumPy's scalars take no weak reference.
+        now = [array for array in arrays if not isinstance(array, np.generic)]
+        self._checked = number, [weakref.ref(array) for array in now]
+        if self._last is None or self._last[0] != number:
+            return
+        before = self._last[1]
+        if 0 < len(now) == len(before) and all(a is b() for a, b in zip(now, before, strict=True)):
+            warn(
+                f"The very same arrays are being saved to {self._root} as number {number} again. "
+                "If the loop rebinds `state`, pass it: ckpt.save(state)."
+            )
+
+    def check_earlier_run(self, number: int, saves: Mapping[Save, Summary]) -> tuple[str, ...]:
+        """Warns of what this save does to those already there. Returns the ones to protect."""
+        if not saves:
+            return ()
+        latest, summary = list(saves.items())[-1]
+        names = {save.folder.name for save in saves}
+        protected = tuple(name for name in summary.protected if name in names)
+        if isinstance(latest, FourFiles):
+            warn(
+                f"New saves go into subfolders of {self._root}, and the four files at its root "
+                "stay as they are: a script that opens them directly will see old weights. Use "
+                "jaxckpt.load_checkpoint, or checkpoint.params_file."
+            )
+        if not self._owns_run and number < summary.info.step:
+            warn(
+                f"Saving number {number} into {self._root}, which was not restored and is already "
+                f"at {summary.info.step}. The new save becomes the latest, and {latest.folder} "
+                "stays until you remove it. To resume a run, call restore_or_save() first."
+            )
+            if latest.commit:
+                protected += (latest.folder.name,)
+        return protected
+
+    def check_metric(
+        self, keep: Keep, metrics: Mapping[str, Any], saves: Mapping[Save, Summary]
+    ) -> None:
+        if not keep.best or not metrics or keep.metric in metrics or self._told_of_metric:
+            return
+        if not any(keep.metric in summary.info.metrics for summary in saves.values()):
+            self._told_of_metric = True
+            warn(
+                f"{self._root} keeps its best saves by {keep.metric!r}, which no save has among "
+                f"its metrics, so none is kept as best. {choices(keep.metric, metrics)}"
+            )

@@ -1,0 +1,60 @@
+"""The errors that jaxckpt raises, and the way it words and warns."""
+
+import difflib
+import inspect
+import os
+import warnings
+from collections.abc import Iterable, Sequence
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+class CheckpointError(ValueError):
+    """The base of every jaxckpt error. Failures of the disk stay `OSError`."""
+
+
+class NotFoundError(CheckpointError):
+    """There is no such run, save or file."""
+
+
+class CorruptError(CheckpointError):
+    """Stored data is damaged, cut short or incomplete."""
+
+
+class MismatchError(CheckpointError):
+    """Stored data does not fit the template."""
+
+
+class UnsafePickleError(CheckpointError):
+    """Reading a pickle would run code, and the caller did not pass `trusted=True`."""
+
+
+class ConversionError(CheckpointError):
+    """Weights could not be converted from one framework to another."""
+
+
+def warn(message: str) -> None:
+    """Warns at the line of the user's code that called into jaxckpt."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, UserWarning, stacklevel=level)
+
+
+def choices(given: object, known: Iterable[str]) -> str:
+    """Returns a sentence that points from a wrong name to the right ones."""
+    names = list(known)
+    if close := difflib.get_close_matches(str(given), names, n=1):
+        return f"Did you mean {close[0]!r}?"
+    return f"Choose from {', '.join(map(repr, names))}."
+
+
+def columns(rows: Sequence[tuple[str, str]]) -> str:
+    """Returns indented lines of a name and a remark, with the remarks aligned."""
+    width = max((len(name) for name, _ in rows), default=0)
+    return "\n".join(f"  {name:<{width}}  {remark}" for name, remark in rows)
+
+
+def count(number: int, noun: str) -> str:
+    """Returns '1 place' or '2 places'."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,160 @@
+"""Rules for the pickles of NumPy 1 and 2, and of every JAX since 0.2.
+
+NumPy's own constructors are never given a file's data: with an object dtype they would take
+bytes for pointers.
+"""
+
+import dataclasses
+import math
+import re
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxckpt._formats.lazy import checked_shape, lazy_array, read_array
+from jaxckpt._formats.pickle_parser import Blob, Call, Global, OldString
+from jaxckpt._formats.pickle_resolver import Resolver, Rule
+from jaxckpt._tree.dtypes import EXTENDED, HostArray, aligned_empty, as_bytes
+from jaxckpt._tree.flatten import flatten
+from jaxckpt._tree.nodes import Array
+
+_DTYPE_CODE = re.compile(r"[<>|=]?([biufcSUMm]\d{1,9}(\[\w+\])?|O[48]?)")
+_BFLOAT16_HOMES = ("jaxlib.xla_extension", "jaxlib.xla_client", "tensorflow", "builtins")
+
+SCALAR_TYPES: dict[Global, np.dtype[Any]] = {
+    **{Global("ml_dtypes", name): dtype for name, dtype in EXTENDED.items()},
+    **{Global(module, "bfloat16"): EXTENDED["bfloat16"] for module in _BFLOAT16_HOMES},
+}
+JAX_ARRAY_BUILDERS = (
+    Global("jax._src.array", "_reconstruct_array"),
+    Global("jax._src.device_array", "reconstruct_device_array"),
+    Global("jax.experimental.array", "_reconstruct_array"),
+)
+
+
+def _dtype(resolve: Resolver, call: Call) -> np.dtype[Any]:
+    code = call.args[0]
+    if isinstance(code, Global):
+        return SCALAR_TYPES[code]
+    code = resolve(code)
+    if not _DTYPE_CODE.fullmatch(code):
+        raise resolve.refusal(f"a numpy.dtype of code {code!r}")
+    dtype: np.dtype[Any] = np.dtype(code)
+    if call.state is None:
+        return dtype
+    if dtype.kind in "Mm":
+        unit, step = resolve(call.state[8])[1][:2]
+        unit = unit.decode() if isinstance(unit, bytes) else unit
+        dtype = dtype if unit == "generic" else np.dtype(f"{dtype.kind}8[{int(step)}{unit}]")
+    return dtype.newbyteorder(">") if resolve(call.state[1]) == ">" else dtype
+
+
+def _array(resolve: Resolver, shape: Any, dtype: Any, data: Any, fortran: bool) -> Any:
+    shape, dtype = checked_shape(resolve(shape)), resolve(dtype)
+    if not isinstance(dtype, np.dtype):
+        raise ValueError("an array has no dtype")
+    if dtype.hasobject:
+        return _object_array(resolve.now(data), shape)
+    if not isinstance(data, Blob | OldString):
+        data = resolve(data)
+    size = data.size if isinstance(data, Blob) else memoryview(data).nbytes
+    if size != math.prod(shape) * dtype.itemsize:
+        raise ValueError(f"an array of {dtype}{list(shape)} comes with {size:,} bytes")
+    stored, reader = (shape[::-1] if fortran else shape), resolve.reader
+
+    def read() -> HostArray:
+        if isinstance(data, Blob):
+            array = read_array(reader, data.offset, stored, dtype)
+        else:
+            array = aligned_empty(stored, dtype)
+            as_bytes(array).data[:] = data
+        return array.T if fortran else array
+
+    return lazy_array(shape, dtype, read)
+
+
+def _object_array(items: Any, shape: tuple[int, ...]) -> HostArray:
+    if not isinstance(items, list) or len(items) != math.prod(shape):
+        raise ValueError("an array of objects comes with another number of them")
+    return np.fromiter(items, object, len(items)).reshape(shape)
+
+
+def _reconstruct(resolve: Resolver, call: Call) -> Any:
+    shape, dtype, fortran, data = call.state[-4:]
+    return _array(resolve, shape, dtype, data, bool(fortran))
+
+
+def _frombuffer(resolve: Resolver, call: Call) -> Any:
+    data, dtype, shape, order, *rest = call.args
+    array = _array(resolve, shape, dtype, data, resolve(order) == "F")
+    if resolve(order) != "K":
+        return array
+    # NumPy 2.3 and later store a permuted array as it lies in memory, with the order of its axes.
+    axes = resolve(rest[0])
+    if sorted(axes) != list(range(len(array.shape))):
+        raise ValueError("an array's axes are not a permutation")
+    shape = tuple(array.shape[axis] for axis in axes)
+    return dataclasses.replace(array, shape=shape, origin=lambda: array.origin().transpose(axes))
+
+
+def _ndarray(resolve: Resolver, call: Call) -> Any:
+    shape, dtype, data = call.args
+    return _array(resolve, shape, dtype, data, False)
+
+
+def _scalar(resolve: Resolver, call: Call) -> Any:
+    dtype, data = call.args
+    if resolve(dtype).itemsize == 0:
+        return resolve(dtype).type()
+    return _array(resolve, (), dtype, data, False).origin()[()]
+
+
+def _jax_array(resolve: Resolver, call: Call) -> Array:
+    function, args, state, aval = call.args
+    array: Array = resolve(Call(function, args, state))
+    weak = bool(resolve.fields(aval).get("weak_type"))
+    return dataclasses.replace(array, kind="jax", weak=weak)
+
+
+def _prng_key(resolve: Resolver, call: Call) -> Any:
+    fields = resolve.fields(call.state)
+    # The generator is a namedtuple of its functions and names. Only its name is used.
+    impl = resolve((fields.get("_impl") or fields["impl"]).args[5])
+    key = jax.random.wrap_key_data(resolve.now(fields["_base_array"]), impl=impl)
+    return flatten(key, str(resolve.reader.location))
+
+
+def only_as_a_part(resolve: Resolver, call: Call) -> Any:
+    """The rule for a global that may be named within a known object, but never called."""
+    return resolve.unknown(call)
+
+
+_PRNG_MODULES = [f"jax._src.{name}" for name in ("prng", "random.prng")]
+_GENERATOR_MODULES = [*_PRNG_MODULES, "jax._src.random.threefry2x32", "jax._src.random.rbg"]
+_GENERATOR_FUNCTIONS = [
+    f"{generator}_{function}"
+    for generator in ("threefry", "_rbg", "_unsafe_rbg")
+    for function in ("seed", "split", "random_bits", "fold_in")
+]
+
+RULES: dict[Global, Rule] = {
+    Global("numpy", "dtype"): _dtype,
+    Global("numpy", "ndarray"): _ndarray,
+    **{
+        Global(f"numpy.{core}.{module}", name): rule
+        for core in ("core", "_core")
+        for module, name, rule in (
+            ("multiarray", "_reconstruct", _reconstruct),
+            ("multiarray", "scalar", _scalar),
+            ("numeric", "_frombuffer", _frombuffer),
+        )
+    },
+    **dict.fromkeys(SCALAR_TYPES, only_as_a_part),
+    **dict.fromkeys(JAX_ARRAY_BUILDERS, _jax_array),
+    **{
+        Global(m, n): _prng_key for m in _PRNG_MODULES for n in ("PRNGKeyArray", "PRNGKeyArrayImpl")
+    },
+    **{Global(m, "PRNGImpl"): only_as_a_part for m in _PRNG_MODULES},
+    **{Global(m, n): only_as_a_part for m in _GENERATOR_MODULES for n in _GENERATOR_FUNCTIONS},
+}

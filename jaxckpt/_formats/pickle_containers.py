@@ -1,0 +1,148 @@
+"""Rules for the containers in pickles: Python's, Flax's, Haiku's and optax's."""
+
+import collections
+import functools
+from typing import Any
+
+from jaxckpt._formats.pickle_arrays import only_as_a_part
+from jaxckpt._formats.pickle_parser import Call, Global
+from jaxckpt._formats.pickle_resolver import Resolver, Rule
+from jaxckpt._tree import classes
+from jaxckpt._tree.containers import new_variable
+
+HAIKU_MAPPINGS = tuple(
+    Global("haiku._src.data_structures", name) for name in ("FlatMapping", "FlatMap", "frozendict")
+)
+_RETIRED_EMPTY_STATES = (
+    "AddDecayedWeightsState",
+    "AdditiveWeightDecayState",
+    "AdaptiveGradClipState",
+    "CentralState",
+    "ClipByGlobalNormState",
+    "ClipState",
+    "IdentityState",
+    "NonNegativeParamsState",
+    "ScaleByTrustRatioState",
+    "ScaleState",
+)
+_RENAMED_STATES = {
+    "MultiTransformState": "PartitionState",
+    "MaybeUpdateState": "ConditionallyTransformState",
+    **dict.fromkeys(_RETIRED_EMPTY_STATES, "EmptyState"),
+}
+
+
+def _dict(resolve: Resolver, call: Call) -> dict[Any, Any]:
+    result = dict(resolve(call.args[0])) if call.args else {}
+    result.update(resolve.pairs(call))
+    return result
+
+
+def _ordered_dict(resolve: Resolver, call: Call) -> Any:
+    return collections.OrderedDict(_dict(resolve, call))
+
+
+def _default_dict(resolve: Resolver, call: Call) -> Any:
+    factory = call.args[0] if call.args else None
+    factories = {Global("builtins", cls.__name__): cls for cls in (dict, list, set, int, float)}
+    known = factories.get(factory) if isinstance(factory, Global) else None
+    return collections.defaultdict(known, resolve.pairs(call))
+
+
+def _set(cls: type, resolve: Resolver, call: Call) -> Any:
+    return cls(resolve.now(call.args[0] if call.args else call.appended))
+
+
+def _bytes(resolve: Resolver, call: Call) -> bytes:
+    """Before protocol 3, bytes are stored as Latin-1 text to be encoded."""
+    match resolve(call.args):
+        case ():
+            return b""
+        case (bytes(data),):
+            return data
+        case (str(text), "latin1" | "latin-1"):
+            return text.encode("latin-1")
+    return bytes(resolve.unknown(call))
+
+
+def _plain(cls: type, resolve: Resolver, call: Call) -> Any:
+    return cls(*resolve.now(call.args))
+
+
+def _frozen_dict(resolve: Resolver, call: Call) -> Any:
+    from flax.core import FrozenDict
+
+    if call.args:
+        return FrozenDict(resolve(call.args[0]))
+    # Flax 0.3 stored its slots: (None, {"_dict": ...}).
+    slots = call.state[1] if isinstance(call.state, tuple) else call.state
+    return FrozenDict(resolve(resolve.fields(slots)["_dict"]))
+
+
+def _nnx_state(resolve: Resolver, call: Call) -> Any:
+    from flax import nnx
+
+    return nnx.State(resolve(resolve.fields(call.state)["_mapping"]))
+
+
+def _nnx_variable(cls: Any, resolve: Resolver, call: Call) -> Any:
+    fields = resolve.fields(call.state)
+    value = resolve(fields["_raw_value" if "_raw_value" in fields else "raw_value"])
+    metadata = resolve.now(fields["_var_metadata"])
+    return new_variable(cls, value, {**metadata, "hijax": False, "ref": False})
+
+
+def optax_state_class(name: Global) -> Any:
+    """Returns today's class for one of optax's namedtuples, wherever it lived then, or None."""
+    if not classes.in_package(name.module, "optax"):
+        return None
+    states = classes.optax_states()
+    return states.get(name.name) or states.get(_RENAMED_STATES.get(name.name, ""))
+
+
+def _optax_state(cls: Any, resolve: Resolver, call: Call) -> Any:
+    values = resolve(call.args)
+    added = cls._fields[len(values) :]
+    if len(values) > len(cls._fields) or not set(added) <= set(cls._field_defaults):
+        # The class has changed since. A template then says which values differ.
+        return values
+    return tuple.__new__(cls, (*values, *(cls._field_defaults[field] for field in added)))
+
+
+def _reconstructor(resolve: Resolver, call: Call) -> Any:
+    """Protocols 0 and 1 make an object through `copyreg._reconstructor(cls, base, value)`."""
+    cls, _, value = call.args
+    args = () if value is None else value if isinstance(value, tuple) else (value,)
+    return resolve(Call(cls, args, call.state, call.appended, call.items))
+
+
+RULES: dict[Global, Rule] = {
+    Global("builtins", "dict"): _dict,
+    Global("builtins", "set"): functools.partial(_set, set),
+    Global("builtins", "frozenset"): functools.partial(_set, frozenset),
+    Global("builtins", "bytes"): _bytes,
+    Global("builtins", "bytearray"): _bytes,
+    Global("_codecs", "encode"): _bytes,
+    **{
+        Global("builtins", c.__name__): functools.partial(_plain, c)
+        for c in (complex, slice, range)
+    },
+    **{Global("builtins", n): only_as_a_part for n in ("object", "tuple", "list", "int", "float")},
+    Global("copyreg", "_reconstructor"): _reconstructor,
+    Global("collections", "OrderedDict"): _ordered_dict,
+    Global("collections", "defaultdict"): _default_dict,
+    Global("flax.core", "FrozenDict"): _frozen_dict,
+    Global("flax.core.frozen_dict", "FrozenDict"): _frozen_dict,
+    Global("flax.nnx.statelib", "State"): _nnx_state,
+    Global("flax.nnx.tracers", "TraceState"): only_as_a_part,
+    **dict.fromkeys(HAIKU_MAPPINGS, _dict),
+}
+
+
+def library_rule(name: Global) -> Rule | None:
+    """Returns the rule for one of the installed optax's states, or Flax's variable classes."""
+    if (cls := optax_state_class(name)) is not None:
+        return functools.partial(_optax_state, cls)
+    if name.module.startswith("flax.nnx.") and name.name in classes.nnx_variables():
+        return functools.partial(_nnx_variable, classes.nnx_variables()[name.name])
+    return None

@@ -1,0 +1,275 @@
+"""Parses a pickle into inert records of what it asks for, doing none of it.
+
+Python's unpickler cannot be confined by `find_class` alone: it allocates whatever a length field
+says, sets attributes on any object that it was given, and has to read every array to skip it.
+"""
+
+import dataclasses
+import pickle as op
+import struct
+from collections.abc import Callable
+from typing import Any
+
+from jaxckpt._errors import CorruptError
+from jaxckpt._storage.location import Reader
+
+_INLINE_BYTES = 256
+_MAX_LINE = 1 << 30
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Global:
+    module: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.module}.{self.name}"
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Call:
+    """An object: what to call to make it, and what is done to it afterwards."""
+
+    function: Any
+    args: tuple[Any, ...] = ()
+    state: Any = None
+    appended: list[Any] = dataclasses.field(default_factory=list)
+    items: list[tuple[Any, Any]] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Blob:
+    """Bytes that were left in the file."""
+
+    offset: int
+    size: int
+
+
+class OldString(bytes):
+    """A Python 2 `str`, which may be text or data."""
+
+
+DICT = Global("builtins", "dict")
+SET = Global("builtins", "set")
+FROZENSET = Global("builtins", "frozenset")
+PERSISTENT_ID = Global("pickle", "persistent_load")
+
+
+@dataclasses.dataclass(frozen=True)
+class Parsed:
+    """A pickle's value, every global that it names, and the offsets that it lies between."""
+
+    value: Any
+    globals: list[Global]
+    start: int
+    end: int
+
+
+def parse(reader: Reader, start: int = 0, end: int | None = None) -> Parsed:
+    """Parses the pickle at `start`. Raises `CorruptError` if there is no whole one."""
+    machine = _Machine(reader, start, reader.size if end is None else end)
+    try:
+        value = machine.run()
+    except EOFError:
+        cause = "is empty" if reader.size == 0 else "is cut short: it ends inside a pickle"
+        raise CorruptError(f"{reader.location} {cause}.") from None
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        raise CorruptError(
+            f"{reader.location} is not a valid pickle, at byte {machine.position:,}: {error}."
+        ) from error
+    return Parsed(value, list(machine.globals), start, machine.position)
+
+
+def _text(data: bytes) -> str:
+    return data.decode("utf-8", "surrogatepass")
+
+
+def _long(data: bytes) -> int:
+    return int.from_bytes(data, "little", signed=True)
+
+
+_CONSTANTS = {op.NONE: None, op.NEWTRUE: True, op.NEWFALSE: False, op.EMPTY_TUPLE: ()}
+_NUMBERS = {op.BININT: "<i", op.BININT1: "<B", op.BININT2: "<H", op.BINFLOAT: ">d"}
+_BYTES = {op.SHORT_BINBYTES: "<B", op.BINBYTES: "<I", op.BINBYTES8: "<Q", op.BYTEARRAY8: "<Q"}
+_SIZED: dict[bytes, tuple[str, Callable[[bytes], Any]]] = {
+    op.SHORT_BINUNICODE: ("<B", _text),
+    op.BINUNICODE: ("<I", _text),
+    op.BINUNICODE8: ("<Q", _text),
+    op.SHORT_BINSTRING: ("<B", OldString),
+    op.BINSTRING: ("<I", OldString),
+    op.LONG1: ("<B", _long),
+    op.LONG4: ("<I", _long),
+}
+_LINES: dict[bytes, Callable[[bytes], Any]] = {
+    op.INT: lambda line: line == b"01" if line in (b"00", b"01") else int(line),
+    op.LONG: lambda line: int(line.removesuffix(b"L")),
+    op.FLOAT: float,
+    op.UNICODE: lambda line: line.decode("raw-unicode-escape"),
+    op.STRING: lambda line: OldString(line[1:-1].decode("unicode-escape"), "latin-1"),
+    op.PERSID: lambda line: Call(PERSISTENT_ID, (_text(line),)),
+}
+_MEMO_INDEX = {op.BINGET: "<B", op.LONG_BINGET: "<I", op.BINPUT: "<B", op.LONG_BINPUT: "<I"}
+_TUPLES = {op.TUPLE1: 1, op.TUPLE2: 2, op.TUPLE3: 3}
+
+
+class _Machine:
+    def __init__(self, reader: Reader, start: int, end: int) -> None:
+        self.stream, self.position, self.end = reader.stream, start, end
+        self.stack: list[Any] = []
+        self.below_marks: list[list[Any]] = []
+        self.memo: dict[int, Any] = {}
+        self.globals: dict[Global, None] = {}
+        self.stream.seek(start)
+
+    def run(self) -> Any:
+        while (code := self._take(1)) != op.STOP:
+            if code in _MEMO_INDEX or code in (op.GET, op.PUT):
+                index = (
+                    self._number(_MEMO_INDEX[code]) if code in _MEMO_INDEX else int(self._line())
+                )
+                if code in (op.GET, op.BINGET, op.LONG_BINGET):
+                    self.stack.append(self.memo[index])
+                else:
+                    self.memo[index] = self.stack[-1]
+            elif code == op.MEMOIZE:
+                self.memo[len(self.memo)] = self.stack[-1]
+            elif code == op.MARK:
+                self.below_marks.append(self.stack)
+                self.stack = []
+            elif (value := self._new_value(code)) is not NotImplemented:
+                self.stack.append(value)
+            else:
+                self._change_stack(code)
+        return self.stack.pop()
+
+    def _new_value(self, code: bytes) -> Any:
+        if code in _NUMBERS:
+            return self._number(_NUMBERS[code])
+        if code in _CONSTANTS:
+            return _CONSTANTS[code]
+        if code in _SIZED:
+            length, convert = _SIZED[code]
+            return convert(self._take(self._number(length)))
+        if code in _TUPLES:
+            return tuple(self._pop(_TUPLES[code]))
+        if code in _BYTES:
+            return self._bytes(self._number(_BYTES[code]))
+        if code in _LINES:
+            return _LINES[code](self._line())
+        match code:
+            case op.REDUCE | op.NEWOBJ:
+                function, args = self._pop(2)
+                return Call(function, _tuple(args))
+            case op.NEWOBJ_EX:
+                function, args, keywords = self._pop(3)
+                return Call(function, (*_tuple(args), keywords))
+            case op.TUPLE:
+                return tuple(self._pop_mark())
+            case op.EMPTY_LIST | op.LIST:
+                return self._pop_mark() if code == op.LIST else []
+            case op.EMPTY_DICT | op.DICT:
+                return Call(DICT, items=_pairs(self._pop_mark()) if code == op.DICT else [])
+            case op.EMPTY_SET:
+                return Call(SET)
+            case op.FROZENSET:
+                return Call(FROZENSET, appended=self._pop_mark())
+            case op.GLOBAL:
+                return self._global(_text(self._line()), _text(self._line()))
+            case op.STACK_GLOBAL:
+                return self._global(*self._pop(2))
+            case op.INST:
+                cls = self._global(_text(self._line()), _text(self._line()))
+                return Call(cls, tuple(self._pop_mark()))
+            case op.OBJ:
+                cls, *args = self._pop_mark()
+                return Call(cls, tuple(args))
+            case op.BINPERSID:
+                return Call(PERSISTENT_ID, (self.stack.pop(),))
+            case op.DUP:
+                return self.stack[-1]
+        return NotImplemented
+
+    def _change_stack(self, code: bytes) -> None:
+        match code:
+            case op.APPEND | op.APPENDS | op.ADDITEMS:
+                values = self._pop(1) if code == op.APPEND else self._pop_mark()
+                top = self.stack[-1]
+                (top if isinstance(top, list) else top.appended).extend(values)
+            case op.SETITEM | op.SETITEMS:
+                values = self._pop(2) if code == op.SETITEM else self._pop_mark()
+                self.stack[-1].items.extend(_pairs(values))
+            case op.BUILD:
+                state = self.stack.pop()
+                if not isinstance(self.stack[-1], Call):
+                    raise ValueError("it sets the state of something that it did not create")
+                self.stack[-1].state = state
+            case op.POP if self.stack:
+                self.stack.pop()
+            case op.POP | op.POP_MARK:
+                self._pop_mark()
+            case op.PROTO:
+                if (protocol := self._number("<B")) > 5:
+                    raise ValueError(f"unknown protocol {protocol}")
+            case op.FRAME:
+                self._take(8)
+            case op.READONLY_BUFFER:
+                pass
+            case _:
+                raise ValueError(f"unsupported opcode {code!r}")
+
+    def _take(self, size: int) -> bytes:
+        self.position += size
+        if self.position > self.end or len(data := self.stream.read(size)) < size:
+            raise EOFError
+        return data
+
+    def _number(self, layout: str) -> Any:
+        return struct.unpack(layout, self._take(struct.calcsize(layout)))[0]
+
+    def _line(self) -> bytes:
+        line = self.stream.readline(min(self.end - self.position, _MAX_LINE))
+        if not line.endswith(b"\n"):
+            raise EOFError
+        self.position += len(line)
+        return line[:-1]
+
+    def _bytes(self, size: int) -> bytes | Blob:
+        if size <= _INLINE_BYTES:
+            return self._take(size)
+        blob = Blob(self.position, size)
+        self.position += size
+        if self.position > self.end:
+            raise EOFError
+        self.stream.seek(self.position)
+        return blob
+
+    def _global(self, module: Any, name: Any) -> Global:
+        if not isinstance(module, str) or not isinstance(name, str):
+            raise ValueError("a global's name is not a string")
+        found = Global(_PYTHON_2_MODULES.get(module, module), name)
+        self.globals[found] = None
+        return found
+
+    def _pop(self, size: int) -> list[Any]:
+        if len(self.stack) < size:
+            raise ValueError("its stack is empty")
+        values = self.stack[-size:]
+        del self.stack[-size:]
+        return values
+
+    def _pop_mark(self) -> list[Any]:
+        values, self.stack = self.stack, self.below_marks.pop()
+        return values
+
+
+_PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
+
+
+def _tuple(args: Any) -> tuple[Any, ...]:
+    if not isinstance(args, tuple):
+        raise ValueError("a call's arguments are not a tuple")
+    return args
+
+
+def _pairs(values: list[Any]) -> list[tuple[Any, Any]]:
+    return list(zip(values[::2], values[1::2], strict=True))

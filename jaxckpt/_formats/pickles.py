@@ -1,0 +1,63 @@
+"""The one way that jaxckpt reads a pickle that has no manifest."""
+
+import pickle
+from typing import Any
+
+import jax
+
+from jaxckpt._errors import CheckpointError, UnsafePickleError
+from jaxckpt._formats import pickle_arrays, pickle_containers
+from jaxckpt._formats.pickle_parser import Global, parse
+from jaxckpt._formats.pickle_resolver import Resolver, Rule
+from jaxckpt._formats.source import Source
+from jaxckpt._storage.location import Reader
+
+_RULES = pickle_arrays.RULES | pickle_containers.RULES
+
+
+def find_rule(name: Global) -> Rule | None:
+    """The allow-list. No global is ever imported or called: a rule builds its value instead."""
+    return _RULES.get(name) or pickle_containers.library_rule(name)
+
+
+def read_pickle(reader: Reader, *, trusted: bool) -> Any:
+    """Returns a pickle's value, for `Source.of`. Its arrays may have yet to be read."""
+    try:
+        return Resolver(reader, find_rule).run(parse(reader))
+    except UnsafePickleError:
+        if not trusted:
+            raise
+    reader.stream.seek(0)
+    try:
+        return _TrustingUnpickler(reader.stream, encoding="latin1").load()
+    except OSError:
+        raise
+    except Exception as error:
+        # Not damage: the file parsed. Most often a class that it needs is not installed.
+        raise CheckpointError(f"{reader.location} could not be unpickled: {error!r}.") from error
+
+
+def pickle_source(reader: Reader, *, trusted: bool) -> Source:
+    return Source.of(read_pickle(reader, trusted=trusted), str(reader.location))
+
+
+class _TrustingUnpickler(pickle.Unpickler):
+    """Runs what the file asks for, but with today's names for what the libraries have moved."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        wanted = Global(module, name)
+        if wanted in pickle_arrays.JAX_ARRAY_BUILDERS:
+            return _jax_array
+        if wanted in pickle_arrays.SCALAR_TYPES:
+            return pickle_arrays.SCALAR_TYPES[wanted].type
+        if wanted in pickle_containers.HAIKU_MAPPINGS:
+            return dict
+        return pickle_containers.optax_state_class(wanted) or super().find_class(module, name)
+
+
+def _jax_array(function: Any, args: Any, state: Any, aval: Any) -> Any:
+    array = function(*args)
+    array.__setstate__(state)
+    if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
+        return array
+    return jax.device_put(array.item() if aval.get("weak_type") and not array.ndim else array)

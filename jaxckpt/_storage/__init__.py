@@ -1,0 +1,1 @@
+"""Bytes on disk: file operations, checksums, the manifest and the commit protocol."""

@@ -1,0 +1,127 @@
+"""Files written and read under checksums.
+
+A file is hashed in blocks, so that threads can share one file, or one huge array, between them.
+"""
+
+import concurrent.futures
+import dataclasses
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+import xxhash
+
+from jaxckpt._errors import CorruptError
+from jaxckpt._storage.location import ABSENT, Buffer, Location
+
+BLOCK = 4 << 20
+_MAX_THREADS = 8
+
+_T = TypeVar("_T")
+Destination: TypeAlias = tuple[int, memoryview]
+"""An offset in a file, and the memory that the bytes from there on go to."""
+
+
+@dataclasses.dataclass(frozen=True)
+class FileSum:
+    """A file's size, and the digest of each `BLOCK` of it."""
+
+    size: int
+    blocks: Sequence[str]
+
+
+def digest(data: Buffer) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+def write_file(file: Location, pieces: Iterable[Buffer]) -> FileSum:
+    """Writes `pieces` to a new file, syncs it, and returns its checksums."""
+    size, blocks, hasher = 0, [], xxhash.xxh3_64()
+    with file.create() as write:
+        for piece in pieces:
+            rest = memoryview(piece)
+            while rest.nbytes:
+                part = rest[: BLOCK - size % BLOCK]
+                rest = rest[part.nbytes :]
+                hasher.update(part)
+                write(part)
+                size += part.nbytes
+                if size % BLOCK == 0:
+                    blocks.append(hasher.hexdigest())
+                    hasher.reset()
+    if size % BLOCK:
+        blocks.append(hasher.hexdigest())
+    return FileSum(size, blocks)
+
+
+def sum_file(file: Location) -> FileSum:
+    """Returns the checksums of a file that something else wrote."""
+    size = file.size()
+    jobs = [functools.partial(_read_block, file, *block) for block in _blocks(size, [])]
+    return FileSum(size, in_threads(jobs))
+
+
+def check_size(file: Location, expected: FileSum) -> None:
+    try:
+        size = file.size()
+    except ABSENT:
+        raise CorruptError(f"{file} is missing.") from None
+    if size != expected.size:
+        raise CorruptError(f"{file} has {size:,} bytes, but {expected.size:,} were saved.")
+
+
+def read_file(file: Location, expected: FileSum, into: Sequence[Destination] = ()) -> None:
+    """Checks every byte of a file, and on the way fills `into`, which is in order of offset."""
+    check_size(file, expected)
+    blocks = list(_blocks(expected.size, into))
+    digests = in_threads([functools.partial(_read_block, file, *block) for block in blocks])
+    for (start, end, _), found, saved in zip(blocks, digests, expected.blocks, strict=True):
+        if found != saved:
+            raise CorruptError(f"{file} fails its checksum in bytes {start:,} to {end:,}.")
+
+
+def _blocks(size: int, into: Sequence[Destination]) -> Iterator[tuple[int, int, list[Destination]]]:
+    """Yields each block's bounds, with the parts of `into` that lie within them."""
+    pending = [destination for destination in reversed(into) if destination[1].nbytes]
+    for start in range(0, size, BLOCK):
+        end, within = min(start + BLOCK, size), []
+        while pending and pending[-1][0] < end:
+            offset, memory = pending.pop()
+            within.append((offset, memory[: end - offset]))
+            if offset + memory.nbytes > end:
+                pending.append((end, memory[end - offset :]))
+        yield start, end, within
+
+
+def _read_block(file: Location, start: int, end: int, into: Sequence[Destination]) -> str:
+    spare = np.empty(end - start - sum(memory.nbytes for _, memory in into), np.uint8).data
+    buffers: list[memoryview] = []
+    position = start
+    for offset, memory in into:
+        buffers += (spare[: offset - position], memory)
+        spare, position = spare[offset - position :], offset + memory.nbytes
+    buffers.append(spare)
+    try:
+        if not file.open().read_into(start, buffers):
+            raise CorruptError(f"{file} was cut short while it was being read.")
+    except ABSENT:
+        raise CorruptError(f"{file} is missing.") from None
+    hasher = xxhash.xxh3_64()
+    for buffer in buffers:
+        hasher.update(buffer)
+    return hasher.hexdigest()
+
+
+def in_threads(jobs: Sequence[Callable[[], _T]]) -> list[_T]:
+    """Runs jobs that release the GIL side by side, and returns their results in order."""
+    # A pool takes no work once the interpreter has begun to exit.
+    if len(jobs) < 2 or not threading.main_thread().is_alive():
+        return [job() for job in jobs]
+    pool = concurrent.futures.ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1))
+    try:
+        return list(pool.map(lambda job: job(), jobs))
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,234 @@
+"""A place in a file system. Every file operation of a save or a restore goes through here."""
+
+import contextlib
+import dataclasses
+import errno
+import os
+import re
+import secrets
+import shutil
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+from jaxckpt._errors import CheckpointError
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Buffer: TypeAlias = Any
+"""Bytes, or anything else that `memoryview` shows as a row of them."""
+
+ABSENT = (FileNotFoundError, NotADirectoryError)
+
+_WRITE_BUFFER = 1 << 20
+_WRITE_BACK = 8 << 20
+_MAX_BUFFERS_A_READ = 1024
+_CANNOT_SYNC_FOLDERS = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF)
+
+
+@dataclasses.dataclass(frozen=True)
+class Location:
+    """An absolute path. Its operations raise `OSError` with that path."""
+
+    path: str
+
+    @staticmethod
+    def of(path: PathLike) -> "Location":
+        """Fixes a user's path against the present working folder. Touches no file."""
+        if not isinstance(path, str | os.PathLike):
+            raise CheckpointError(f"A path must be a str or a Path, not {path!r}.")
+        text = os.path.expanduser(os.fsdecode(path))
+        if re.match(r"[A-Za-z][\w+.-]+://", text):
+            raise CheckpointError(f"{text} is a URL; jaxckpt reads and writes local paths only.")
+        if ".." in text.split(os.sep):
+            # `abspath` would drop the name before `..`, which is wrong if that is a link.
+            return Location(os.path.join(os.getcwd(), text))
+        return Location(os.path.abspath(text))
+
+    def __str__(self) -> str:
+        return self.path
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(os.path.join(self.path, name))
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path)
+
+    @property
+    def parent(self) -> "Location":
+        return Location(os.path.dirname(self.path))
+
+    def resolved(self) -> "Location":
+        """Returns the one spelling that all paths to this place share."""
+        return Location(os.path.realpath(self.path))
+
+    def _stat(self) -> os.stat_result | None:
+        # Unlike `os.path.exists`, this does not take "permission denied" for "not there".
+        try:
+            return os.stat(self.path)
+        except ABSENT:
+            return None
+
+    def exists(self) -> bool:
+        return self._stat() is not None
+
+    def is_folder(self) -> bool:
+        return self.exists() and os.path.isdir(self.path)
+
+    def is_file(self) -> bool:
+        return self.exists() and not os.path.isdir(self.path)
+
+    def is_link(self) -> bool:
+        return os.path.islink(self.path)
+
+    def size(self) -> int:
+        return os.stat(self.path).st_size
+
+    def modified(self) -> float:
+        return os.stat(self.path).st_mtime
+
+    def names(self) -> list[str]:
+        """Returns the sorted names in this folder; none if there is no such folder."""
+        try:
+            return sorted(os.listdir(self.path))
+        except ABSENT:
+            return []
+
+    def walk(self) -> Iterator[tuple[str, bool]]:
+        """Yields the relative path of everything below this folder, and whether it is a folder."""
+        for name in self.names():
+            child = self / name
+            folder = child.is_folder() and not child.is_link()
+            yield name, folder
+            if folder:
+                yield from ((f"{name}/{below}", nested) for below, nested in child.walk())
+
+    def read_bytes(self, limit: int = -1) -> bytes:
+        with _named_errors(self), open(self.path, "rb") as file:
+            return file.read(limit)
+
+    def open(self) -> "Reader":
+        return Reader(self)
+
+    @contextlib.contextmanager
+    def create(self) -> Iterator[Callable[[Buffer], None]]:
+        """Yields a function that appends to a new file, and syncs the file afterwards."""
+        with _named_errors(self), open(self.path, "xb", buffering=_WRITE_BUFFER) as file:
+            written = started = 0
+
+            def write(data: Buffer) -> None:
+                nonlocal written, started
+                written += file.write(data)
+                if written - started >= _WRITE_BACK:
+                    _start_write_back(file.fileno(), started, written - started)
+                    started = written
+
+            yield write
+            file.flush()
+            os.fsync(file.fileno())
+
+    @contextlib.contextmanager
+    def replace(self) -> Iterator[Callable[[Buffer], None]]:
+        """Like `create`, but the file appears whole or not at all, in place of any earlier one."""
+        partial = self.parent / f".{self.name[:50]}.{secrets.token_hex(4)}.partial"
+        try:
+            with partial.create() as write:
+                yield write
+            os.replace(partial.path, self.path)
+        except BaseException as error:
+            with contextlib.suppress(OSError):
+                partial.remove()
+            if isinstance(error, OSError) and error.filename == partial.path:
+                error.filename = self.path
+            raise
+        # The new name survives a power cut only once its folder is synced.
+        self.parent.sync()
+
+    def touch(self) -> None:
+        """Creates an empty file, which takes no data block and so succeeds on a full disk."""
+        with open(self.path, "ab"):
+            pass
+
+    def make_folder(self) -> None:
+        """Creates this folder and any above it, durably."""
+        if self.is_folder():
+            return
+        self.parent.make_folder()
+        try:
+            os.mkdir(self.path)
+        except FileExistsError:
+            if not self.is_folder():
+                raise NotADirectoryError(errno.ENOTDIR, "Not a folder", self.path) from None
+        self.parent.sync()
+
+    def sync(self) -> None:
+        """Makes a file's bytes, or a folder's list of names, durable."""
+        with _named_errors(self):
+            descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            except OSError as error:
+                if not (error.errno in _CANNOT_SYNC_FOLDERS and self.is_folder()):
+                    raise
+            finally:
+                os.close(descriptor)
+
+    def remove(self) -> None:
+        """Deletes this file, or this folder with all in it, if it is there."""
+        with contextlib.suppress(*ABSENT):
+            if self.is_folder():
+                shutil.rmtree(self.path)
+            else:
+                os.unlink(self.path)
+
+
+class Reader:
+    """An open file, which stays the same file if its name is given to another.
+
+    It closes when the last array that is still to be read from it is dropped.
+    """
+
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self.stream = open(location.path, "rb")  # noqa: SIM115
+        weakref.finalize(self, self.stream.close).atexit = False
+        self.size = os.fstat(self.stream.fileno()).st_size
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Returns `size` bytes from `offset` on, or as many as there are."""
+        buffer = bytearray(max(0, min(size, self.size - offset)))
+        return bytes(buffer) if self.read_into(offset, [memoryview(buffer)]) else b""
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> bool:
+        """Fills `buffers` in turn from `offset` on. Returns False if the file ends first."""
+        pending = [buffer for buffer in reversed(buffers) if buffer.nbytes]
+        with _named_errors(self.location):
+            while pending:
+                batch = pending[: -_MAX_BUFFERS_A_READ - 1 : -1]
+                if not (got := os.preadv(self.stream.fileno(), batch, offset)):
+                    return False
+                offset += got
+                while pending and got >= pending[-1].nbytes:
+                    got -= pending.pop().nbytes
+                if got:
+                    pending[-1] = pending[-1][got:]
+        return True
+
+
+@contextlib.contextmanager
+def _named_errors(location: Location) -> Iterator[None]:
+    # Calls on a descriptor, such as `write` and `fsync`, leave the path out.
+    try:
+        yield
+    except OSError as error:
+        if error.filename is None and error.errno is not None:
+            error.filename = location.path
+        raise
+
+
+def _start_write_back(descriptor: int, offset: int, length: int) -> None:
+    # Linux answers this advice by starting to write the dirty pages, which stay cached. The disk
+    # then works while we copy, instead of starting at the final sync.
+    if hasattr(os, "posix_fadvise"):
+        with contextlib.suppress(OSError):
+            os.posix_fadvise(descriptor, offset, length, os.POSIX_FADV_DONTNEED)

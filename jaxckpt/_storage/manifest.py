@@ -1,0 +1,108 @@
+"""`manifest.json`: what a save holds, and the checksum of each of its files.
+
+The file is one JSON object on three lines: its own checksum, a summary, and the contents. Listing
+a run parses only the summary.
+"""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from jaxckpt._errors import CheckpointError, CorruptError
+from jaxckpt._storage.checksums import BLOCK, FileSum, digest
+from jaxckpt._storage.location import ABSENT, Location
+from jaxckpt._tree import codec
+from jaxckpt._tree.nodes import Node
+
+NAME = "manifest.json"
+VERSION = 1
+
+_HEADER = b'{"format":"jaxckpt","xxh3":"%s",\n'
+_SUMMARY, _CONTENTS = b'"summary":', b'"contents":'
+
+
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    """The trees in a save, and where their data is.
+
+    Attributes:
+        items: The trees by name: the fields of a state, or the one `tree`.
+        files: The checksums of every data file, by its path within the save.
+        layout: For each item, what its backend needs to know of each array, in stored order.
+    """
+
+    items: dict[str, Node]
+    files: dict[str, FileSum]
+    layout: dict[str, list[Any]]
+
+
+def encode(summary: dict[str, Any], contents: Contents) -> bytes:
+    data = {
+        "items": {name: codec.encode(node) for name, node in contents.items.items()},
+        "files": {name: dataclasses.asdict(file) for name, file in contents.files.items()},
+        "layout": contents.layout,
+    }
+    first = _SUMMARY + _json({"version": VERSION, **summary})
+    body = first + b",\n" + _CONTENTS + _json(data) + b"}\n"
+    return _HEADER % digest(body).encode() + body
+
+
+def _json(data: object) -> bytes:
+    return json.dumps(data, separators=(",", ":"), allow_nan=False).encode()
+
+
+def is_in(folder: Location) -> bool:
+    """Whether `folder` has a jaxckpt manifest, sound or not, rather than another program's."""
+    if not (folder / NAME).is_file():
+        return False
+    start = (folder / NAME).read_bytes(len(_HEADER))
+    return b'"format":"jaxckpt"' in start or b'"xxh3":"' in start or _HEADER.startswith(start)
+
+
+class Manifest:
+    """A manifest that has passed its checksum.
+
+    Raises:
+        CorruptError: If it is missing or damaged.
+        CheckpointError: If a later jaxckpt wrote it in a format that this one does not know.
+    """
+
+    def __init__(self, folder: Location) -> None:
+        self._file = folder / NAME
+        try:
+            header, newline, body = self._file.read_bytes().partition(b"\n")
+        except ABSENT:
+            raise CorruptError(
+                f"{self._file} is missing: the save is damaged, or is still being copied."
+            ) from None
+        if header + newline != _HEADER % digest(body).encode():
+            raise CorruptError(f"{self._file} fails its checksum.")
+        first, _, self._rest = body.partition(b",\n")
+        with self.parsing():
+            self.summary: dict[str, Any] = json.loads(first.removeprefix(_SUMMARY))
+            version = self.summary["version"]
+        if version != VERSION:
+            raise CheckpointError(
+                f"{folder} has format version {version}, and this jaxckpt reads version "
+                f"{VERSION}. Upgrade jaxckpt."
+            )
+
+    def contents(self) -> Contents:
+        with self.parsing():
+            data = json.loads(self._rest.removeprefix(_CONTENTS).removesuffix(b"}\n"))
+            files = {name: FileSum(**file) for name, file in data["files"].items()}
+            for name, file in files.items():
+                if {"", ".."} & set(name.split("/")) or len(file.blocks) != -(-file.size // BLOCK):
+                    raise ValueError(f"bad entry for the file {name!r}")
+            items = {name: codec.decode(node) for name, node in data["items"].items()}
+            return Contents(items, files, data["layout"])
+
+    @contextlib.contextmanager
+    def parsing(self) -> Iterator[None]:
+        """Reports as damage what goes wrong in making sense of the manifest's data."""
+        try:
+            yield
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+            raise CorruptError(f"{self._file} is not a valid manifest: {error!r}.") from error

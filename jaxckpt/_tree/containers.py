@@ -1,0 +1,147 @@
+"""Takes each kind of container apart, and puts it together again."""
+
+import collections
+import copy
+import functools
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import jax
+
+from jaxckpt._tree import classes
+from jaxckpt._tree.constants import decode_constant, encode_constant, is_encodable
+from jaxckpt._tree.nodes import Branch, BranchKind
+
+_BUILT_IN: dict[type, BranchKind] = {
+    type(None): "none",
+    dict: "dict",
+    list: "list",
+    tuple: "tuple",
+    collections.OrderedDict: "ordered",
+}
+# Told by name, so that a program without Flax does not pay for importing it.
+_FLAX: dict[str, BranchKind] = {"FrozenDict": "frozen", "State": "state", "Variable": "variable"}
+
+
+def container_kind(cls: type) -> BranchKind | None:
+    """Returns what kind of container `cls` is, or None for a leaf."""
+    if cls in _BUILT_IN:
+        return _BUILT_IN[cls]
+    if classes.is_namedtuple(cls):
+        return "namedtuple"
+    for base in cls.__mro__:
+        if base.__name__ in _FLAX and classes.in_package(base.__module__, "flax"):
+            return _FLAX[base.__name__]
+    if issubclass(cls, Mapping) and (_is_flat_map(cls) or not jax.tree_util.is_tree_node(cls)):
+        return "dict"
+    if cls is collections.defaultdict:
+        return "dict"
+    return "object" if jax.tree_util.is_tree_node(cls) else None
+
+
+def _is_flat_map(cls: type) -> bool:
+    # Haiku's immutable dict shows JAX its leaves only, without their keys.
+    return classes.in_package(cls.__module__, "haiku")
+
+
+def children_of(container: Any, kind: BranchKind) -> list[tuple[Hashable, Any]]:
+    """Returns a container's keys and values. Mappings keep their own order, unlike in JAX."""
+    match kind:
+        case "none":
+            return []
+        case "list" | "tuple":
+            return list(enumerate(container))
+        case "namedtuple":
+            return list(zip(container._fields, container, strict=True))
+        case "dict" | "ordered" | "frozen":
+            return list(container.items())
+        case "state":
+            return list(container.raw_mapping.items())
+    keyed, _ = jax.tree_util.flatten_one_level_with_keys(container)
+    return [(_plain_key(key), child) for key, child in keyed]
+
+
+def _plain_key(entry: Any) -> Any:
+    for attribute in ("name", "key", "idx"):
+        if hasattr(entry, attribute):
+            return getattr(entry, attribute)
+    return entry if is_encodable(entry) else str(entry)
+
+
+def details_of(container: Any, kind: BranchKind) -> dict[str, Any] | None:
+    """Returns, as JSON data, what `build` needs to know of a container besides its children."""
+    if kind not in ("namedtuple", "variable"):
+        return None
+    cls = type(container)
+    details: dict[str, Any] = {"module": cls.__module__, "name": cls.__name__}
+    if kind == "variable":
+        known = classes.nnx_variables()
+        details["base"] = next(c.__name__ for c in cls.__mro__ if known.get(c.__name__) is c)
+        details["metadata"] = {
+            name: encode_constant(value)
+            for name, value in container.get_metadata().items()
+            if is_encodable(value)
+        }
+    return details
+
+
+def build(branch: Branch, children: dict[Hashable, Any]) -> Any:
+    """Returns the container that `branch` describes, holding `children`."""
+    if branch.origin is not None:
+        return _build_like(branch.origin, branch.kind, children)
+    details = branch.details or {}
+    match branch.kind:
+        case "none":
+            return None
+        case "list":
+            return list(children.values())
+        case "tuple":
+            return tuple(children.values())
+        case "namedtuple":
+            fields = [str(key) for key in children]
+            cls = classes.namedtuple_class(details["module"], details["name"], fields)
+            return tuple.__new__(cls, children.values())
+        case "ordered":
+            return collections.OrderedDict(children)
+        case "frozen":
+            from flax.core import FrozenDict
+
+            return FrozenDict(children)
+        case "state":
+            from flax import nnx
+
+            return nnx.State(children)
+        case "variable":
+            cls = classes.variable_class(details["module"], details["name"], details["base"])
+            metadata = {name: decode_constant(data) for name, data in details["metadata"].items()}
+            return new_variable(cls, children["value"], metadata)
+    return children
+
+
+def new_variable(cls: Any, value: Any, metadata: Mapping[str, Any]) -> Any:
+    """Returns an NNX variable without running its constructor, which may shard or alter `value`."""
+    return cls.from_metadata(value, {**_default_metadata(), **metadata})
+
+
+@functools.cache
+def _default_metadata() -> dict[str, Any]:
+    return dict(classes.nnx_variables()["Variable"](0).get_metadata())
+
+
+def _build_like(like: Any, kind: BranchKind, children: dict[Hashable, Any]) -> Any:
+    if type(like) is dict:
+        return children
+    if kind in ("list", "tuple"):
+        return type(like)(children.values())
+    if kind == "namedtuple":
+        return tuple.__new__(type(like), children.values())
+    if kind in ("variable", "object"):
+        structure: Any = jax.tree.structure(like, is_leaf=lambda node: node is not like)
+        return structure.unflatten(children.values())
+    if isinstance(like, dict):
+        # A copy keeps what the constructor was given, such as a defaultdict's factory.
+        result = copy.copy(like)
+        for key, child in children.items():
+            result[key] = child
+        return result
+    return type(like)(children)

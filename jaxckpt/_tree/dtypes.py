@@ -1,0 +1,58 @@
+"""Names for NumPy's and JAX's dtypes, and arrays as plain bytes."""
+
+import functools
+import math
+import re
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+HostArray: TypeAlias = np.ndarray[Any, Any]
+
+# JAX on the CPU adopts a buffer with this alignment, and copies any other.
+_ALIGNMENT = 64
+_PLAIN_NAME = re.compile(r"bool|(u?int|float|complex)\d+|[<>|][biufcSUMm]\d+(\[\w+\])?")
+
+EXTENDED: dict[str, np.dtype[Any]] = {
+    name: np.dtype(value)
+    for name, value in vars(ml_dtypes).items()
+    if isinstance(value, type) and issubclass(value, np.generic)
+}
+"""bfloat16, the float8s and the other types that NumPy itself lacks."""
+
+
+@functools.lru_cache(maxsize=256)
+def dtype_name(dtype: np.dtype[Any]) -> str | None:
+    """Returns the name that `dtype_from_name` reads, or None if bytes cannot hold the values."""
+    if dtype.name in EXTENDED and dtype.isnative:
+        return dtype.name
+    if dtype.kind in "biufc" and dtype.isnative:
+        return dtype.name
+    if dtype.kind in "biufcSUMm" and dtype.itemsize:
+        return dtype.str
+    return None
+
+
+@functools.lru_cache(maxsize=256)
+def dtype_from_name(name: str) -> np.dtype[Any]:
+    """The inverse of `dtype_name`. Raises `ValueError` for any other name."""
+    if name in EXTENDED:
+        return EXTENDED[name]
+    try:
+        if _PLAIN_NAME.fullmatch(name) and np.dtype(name).itemsize:
+            return np.dtype(name)
+    except (TypeError, OverflowError):
+        pass
+    raise ValueError(f"unknown dtype {name!r}")
+
+
+def as_bytes(array: HostArray) -> HostArray:
+    """Returns an array's bytes in C order: a view, unless the array is not contiguous."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
+    """Returns an uninitialised array that JAX can take without a copy."""
+    buffer = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, buffer, -buffer.ctypes.data % _ALIGNMENT)
