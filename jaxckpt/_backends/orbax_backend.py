@@ -74,8 +74,8 @@ def _restore(folder: Location, items: Mapping[str, Node]) -> dict[Array, HostArr
     if len(data) == len(nodes):
         return data
     places = orbax_tree(items, lambda node: node)
-    like = jax.tree.map(lambda leaf: 0 if isinstance(leaf, Array) else leaf, places)
-    _collect(places, orbax_calls.restore_tree(folder, like), data)
+    wanted = jax.tree.map(lambda leaf: isinstance(leaf, Array), places)
+    _collect(places, orbax_calls.restore_tree(folder, wanted), data)
     return data
 
 

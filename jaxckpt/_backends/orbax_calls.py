@@ -47,10 +47,11 @@ def save_tree(folder: Location, tree: dict[str, Any]) -> None:
     _call(folder, save)
 
 
-def restore_tree(folder: Location, like: dict[str, Any]) -> Any:
-    """Returns the part of the checkpoint that `like` has leaves for, as NumPy arrays."""
+def restore_tree(folder: Location, wanted: dict[str, Any]) -> Any:
+    """Returns, as NumPy arrays, the leaves that are True in `wanted`, a part of the tree."""
     ocp = import_orbax()
-    as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), like)
+    like = jax.tree.map(lambda read: 0 if read else ocp.PLACEHOLDER, wanted)
+    as_numpy = jax.tree.map(lambda read: ocp.RestoreArgs(np.ndarray if read else None), wanted)
     args = ocp.args.PyTreeRestore(like, restore_args=as_numpy, partial_restore=True)
     return _call(folder, lambda handler, path: handler.restore(path, args=args))
 
@@ -59,10 +60,11 @@ def _call(folder: Location, action: Callable[[Any, Any], _T]) -> _T:
     from etils import epath
 
     def run() -> _T:
-        # A handler, unlike a checkpointer, neither renames a folder nor commits anything itself.
-        handler = import_orbax().PyTreeCheckpointHandler(use_compression=False)
-        with _plain_path(folder) as path, _quiet(), contextlib.closing(handler):
-            return action(handler, epath.Path(path))
+        with _plain_path(folder) as path, _quiet():
+            # A handler, unlike a checkpointer, neither renames a folder nor commits it.
+            handler = import_orbax().PyTreeCheckpointHandler(use_compression=False)
+            with contextlib.closing(handler):
+                return action(handler, epath.Path(path))
 
     # Orbax replaces the event loop of the thread that calls it, so it gets a thread of its own.
     # Leaving the pool waits for that thread, so that no write outlives a Ctrl-C.
@@ -110,11 +112,11 @@ def _plain_path(folder: Location) -> Iterator[str]:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """Holds back Orbax's progress records. Its warnings and errors still pass."""
+    """Holds back Orbax's progress records. Its errors are raised, so only warnings pass."""
     source = os.path.dirname(import_orbax().__file__)
 
     def passes(record: logging.LogRecord) -> bool:
-        return record.levelno > logging.INFO or not record.pathname.startswith(source)
+        return record.levelno == logging.WARNING or not record.pathname.startswith(source)
 
     logger = logging.getLogger("absl")
     logger.addFilter(passes)

@@ -26,17 +26,23 @@ def orbax_tree(items: Mapping[str, Node], leaf: Callable[[Array], Any]) -> dict[
     return {name: _convert(node, leaf) for name, node in items.items()}
 
 
-def _convert(node: Node, leaf: Callable[[Array], Any]) -> Any:
+def _convert(node: Node, leaf: Callable[[Array], Any], path: str = "") -> Any:
     if isinstance(node, Array):
         return leaf(node) if node.nbytes else None
     if isinstance(node, Constant):
-        return _constant(node.value)
+        value = _constant(node.value)
+        # Orbax files a string under its path as a JSON pointer, in which these two are special.
+        if isinstance(value, str) and ("~" in path or "/" in path):
+            return np.frombuffer(value.encode(), np.uint8) if value else None
+        return value
     if node.kind in ("list", "tuple"):
-        return [_convert(child, leaf) for child in node.children.values()]
+        return [_convert(child, leaf, path) for child in node.children.values()]
     if node.kind in ("none", "namedtuple") and not node.children:
         return None
     names = _names(node)
-    return {names[key]: _convert(child, leaf) for key, child in node.children.items()}
+    return {
+        names[key]: _convert(child, leaf, path + names[key]) for key, child in node.children.items()
+    }
 
 
 def _constant(value: Any) -> Any:

@@ -4,10 +4,14 @@ Each item is one file. The opcodes are written here, one by one, so that the off
 array's bytes is known; reading goes straight to those offsets.
 """
 
+import functools
+import math
 import pickle
 import struct
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
+
+import numpy as np
 
 from jaxckpt._errors import CorruptError
 from jaxckpt._storage import checksums
@@ -78,7 +82,7 @@ def _pieces(root: Node, data: Data, offsets: list[int]) -> Iterator[Buffer]:
             continue
         opcodes, pending = b"".join(pending), []
         offsets.append(position + len(opcodes))
-        position = offsets[-1] + part.nbytes
+        position = offsets[-1] + data[part].nbytes
         yield opcodes
         yield as_bytes(data[part])
     yield b"".join([*pending, pickle.STOP])
@@ -89,8 +93,7 @@ def _opcodes(node: Node) -> Iterator[bytes | Array]:
     if isinstance(node, Constant):
         yield _literal(node.value)
     elif isinstance(node, Array):
-        yield _global("numpy", "ndarray") + _literal(node.stored_shape) + _dtype(node)
-        yield pickle.BYTEARRAY8 + struct.pack("<Q", node.nbytes)
+        yield _array_header(node.stored_shape, node.stored_dtype)
         yield node
         yield pickle.TUPLE3 + pickle.REDUCE
     elif node.kind == "variable":
@@ -130,10 +133,13 @@ def _container(node: Branch) -> tuple[bytes, bool, bytes]:
     return pickle.MARK, True, pickle.DICT
 
 
-def _dtype(node: Array) -> bytes:
-    dtype = node.stored_dtype
+@functools.lru_cache(maxsize=1024)
+def _array_header(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
+    """Returns `numpy.ndarray(shape, dtype, bytearray(`, which the array's bytes follow."""
     argument = _global("ml_dtypes", dtype.name) if dtype.name in EXTENDED else _literal(dtype.str)
-    return _global("numpy", "dtype") + argument + pickle.TUPLE1 + pickle.REDUCE
+    call = _global("numpy", "dtype") + argument + pickle.TUPLE1 + pickle.REDUCE
+    length = pickle.BYTEARRAY8 + struct.pack("<Q", math.prod(shape) * dtype.itemsize)
+    return _global("numpy", "ndarray") + _literal(shape) + call + length
 
 
 def _global(module: str, name: str) -> bytes:

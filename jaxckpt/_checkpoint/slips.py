@@ -19,7 +19,7 @@ class Slips:
         self._root = root
         self._owns_run = False
         self._last: tuple[int, list[weakref.ref[Any]]] | None = None
-        self._checked = self._last
+        self._checked: tuple[int, list[weakref.ref[Any]]] | None = None
         self._told_of_metric = False
 
     def restored(self) -> None:

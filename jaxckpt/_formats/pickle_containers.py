@@ -128,6 +128,7 @@ RULES: dict[Global, Rule] = {
         for c in (complex, slice, range)
     },
     **{Global("builtins", n): only_as_a_part for n in ("object", "tuple", "list", "int", "float")},
+    Global("builtins", "xrange"): functools.partial(_plain, range),
     Global("copyreg", "_reconstructor"): _reconstructor,
     Global("collections", "OrderedDict"): _ordered_dict,
     Global("collections", "defaultdict"): _default_dict,

@@ -1,5 +1,6 @@
 """Turns nodes and their data into a live tree."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -35,6 +36,7 @@ def _build(node: Node, placed: Mapping[Array, Any]) -> Any:
 def _place(nodes: list[Array], data: Data, targets: Mapping[Array, Array]) -> dict[Array, Any]:
     placed: dict[Array, Any] = {}
     shardings: dict[Array, Any] = {}
+    x64 = jax.dtypes.canonicalize_dtype(np.float64) == np.float64
     for node in nodes:
         target = targets.get(node, node)
         value: Any = data[node]
@@ -42,7 +44,7 @@ def _place(nodes: list[Array], data: Data, targets: Mapping[Array, Array]) -> di
             value = jax.random.wrap_key_data(value, impl=node.impl)
         elif target.dtype != node.dtype:
             value = value.astype(target.stored_dtype)
-        if node.kind == "key" or (target.kind in ("jax", "key") and _jax_holds(value)):
+        if node.kind == "key" or (target.kind in ("jax", "key") and _jax_holds(value.dtype, x64)):
             weak = node.weak and target.dtype == node.dtype
             value = _weakly_typed(value) if weak else value
             shardings[node] = _sharding(target.origin)
@@ -55,11 +57,12 @@ def _place(nodes: list[Array], data: Data, targets: Mapping[Array, Array]) -> di
     return placed
 
 
-def _jax_holds(value: HostArray) -> bool:
+@functools.lru_cache(maxsize=256)
+def _jax_holds(dtype: np.dtype[Any], x64: bool) -> bool:
     """Whether JAX would keep these values as they are. With x64 off it narrows 64-bit types."""
-    dtype = value.dtype
-    numeric = dtype.isnative and dtype.kind not in "SUMm"
-    return bool(numeric and jax.dtypes.canonicalize_dtype(dtype) == dtype)
+    narrowed = ("int64", "uint64", "float64", "complex128")
+    known = dtype.isnative and hasattr(jnp, dtype.name)
+    return known and (x64 or dtype.name not in narrowed)
 
 
 def _sharding(template: Any) -> Any:

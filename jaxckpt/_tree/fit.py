@@ -117,7 +117,7 @@ class Fitting:
             self.differences.append(Difference(path, "shape", saved, wanted))
         elif saved.dtype != wanted.dtype and not convertible:
             self.differences.append(Difference(path, "dtype", saved, wanted))
-        elif self.dtypes == "cast":
+        elif self.dtypes == "cast" or saved.dtype == wanted.dtype:
             self.targets[saved] = wanted
         else:
             self.targets[saved] = dataclasses.replace(wanted, dtype=saved.dtype)
