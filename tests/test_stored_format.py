@@ -1,0 +1,44 @@
+"""Saves of every released format version keep opening. Never write these samples again."""
+
+import collections
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from flax.core import FrozenDict
+from helpers import DATA, assert_same, steps
+
+import jaxckpt
+
+
+def sample_state():
+    params = {"dense": {"kernel": jnp.arange(6.0).reshape(2, 3)}, "half": jnp.ones(2, jnp.bfloat16)}
+    extras = {
+        "keys": collections.OrderedDict({0: jnp.int32(1), "0": jnp.int32(2), "": np.ones(1)}),
+        "a.b": np.arange(2),
+        "a": FrozenDict(b=np.arange(3)),
+        "nnx": nnx.State({"w": nnx.Param(jnp.ones(1))}),
+        "rng": jax.random.key(7),
+        "weak": jnp.asarray(0.5),
+        "other": [jnp.zeros((0, 3)), np.array(["é"]), np.float64(0.1), None, ()],
+        "constants": (True, 2**70, float("inf"), 1j, "é", b"\xff"),
+    }
+    return jaxckpt.State(params, {}, optax.adam(0.1).init(params), 7, 70, extras)
+
+
+def test_version_1_run_opens_and_goes_on(run, backend):
+    shutil.copytree(DATA / "format-1" / backend / "run", run)
+    ckpt = jaxckpt.Checkpoint(run)
+    assert_same(ckpt.restore("best"), sample_state())
+    assert (ckpt.restored.metrics, ckpt.restored.config) == ({"loss": 0.25}, {"lr": 0.1})
+    for step in (71, 72):
+        ckpt.state.step = step
+        ckpt.save()
+    assert steps(run) == [70, 72]
+
+
+def test_version_1_single_save_opens(backend):
+    assert_same(jaxckpt.load(DATA / "format-1" / backend / "tree"), sample_state().extras)

@@ -1,0 +1,166 @@
+"""With no template, a tree comes back as it was saved."""
+
+import collections
+import dataclasses
+import enum
+import tempfile
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import pytest
+from flax.core import FrozenDict
+from helpers import assert_same, python
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
+
+import jaxckpt
+
+X, Y = jnp.arange(3.0), jnp.arange(3.0) + 10
+Point = collections.namedtuple("Point", "x y")
+
+TREES = {
+    "integer key beside its text": collections.OrderedDict({0: X, "0": Y}),
+    "dotted key beside its path": {"a.b": X, "a": {"b": Y}},
+    "dotted key beside a list": {"a.0": X, "a": [Y]},
+    "slashed key beside its path": {"a/b": X, "a": {"b": Y}, "a/": X + 1, "/a": Y + 1},
+    "odd keys": {"": X, "..": Y, "é [1]": X, "\ud800": Y, "a\\b": X, (1, "a"): Y, None: X, 1.5: Y},
+    "text under odd keys": {"a/~/b": "x", "a": "y", "a/b": ["", "z"]},
+    "unsorted keys": {"z": X, "a": Y, 3: X},
+    "empty arrays": {"jax": jnp.zeros((0, 3)), "numpy": np.zeros((2, 0), np.int8)},
+    "transposed": {"t": np.arange(6.0).reshape(2, 3).T, "strided": np.arange(10)[::-3]},
+    "broadcast": np.broadcast_to(np.arange(3), (2, 3)),
+    "keys": [jax.random.key(1), jax.random.split(jax.random.key(2, impl="rbg"), (2, 3))],
+    "legacy key": jax.random.PRNGKey(3),
+    "weak types": [jnp.asarray(1.5), jnp.asarray(2), jnp.full((2, 2), -0.0), jnp.asarray(1j)],
+    "scalars": [1, -(2**70), 0.1, -0.0, float("nan"), float("inf"), True, 1j, "é\n", "", b"\0"],
+    "numpy scalars": [np.float64(0.1), np.int8(-3), np.bool_(True), np.array(2.5, np.float16)],
+    "64 bits": {"f": np.array([1 + 2**-40]), "i": np.array([2**62 + 1])},
+    "other numpy": [np.array(["a", "bé"]), np.array([1], ">i4"), np.array(["2020"], "M8[D]")],
+    "nan payload": np.array([0x7FC00001, 0xFFC12345], np.uint32).view(np.float32),
+    "empty containers": {"a": {}, "b": [], "c": (), "d": None, "e": {"f": {}}},
+    "frozen": FrozenDict({"a": {"b": X}, "c": Y}),
+    "namedtuple": Point(X, [Y, (X,)]),
+    "shared leaf": [X, X],
+    "bare array": X,
+    "bare number": 3,
+    "bare None": None,
+    "bare empty dict": {},
+    "key named tree": {"tree": {"tree": X}},
+}
+
+
+@pytest.mark.parametrize("name", TREES)
+def test_tree_comes_back_exactly(run, backend, name):
+    jaxckpt.save(run, TREES[name], backend=backend)
+    assert_same(jaxckpt.load(run), TREES[name])
+
+
+def test_every_tree_comes_back_from_a_field_of_a_state(run, backend):
+    jaxckpt.Checkpoint(run, backend=backend).save(jaxckpt.State(params=TREES, extras=TREES))
+    assert_same(jaxckpt.Checkpoint(run).restore().params, TREES)
+    assert_same(jaxckpt.Checkpoint(run).restore(only=["extras"]).extras, TREES)
+
+
+def test_every_jax_dtype_comes_back(run, backend):
+    names = "bool uint8 uint16 uint32 int8 int16 int32 float16 float32 complex64".split()  # noqa: SIM905
+    names += [name for name in ml_dtypes.__all__ if name.startswith(("float8", "bfloat"))]
+    names += ["int4", "uint4", "int2", "uint2", "float4_e2m1fn"]
+    values = np.array([[1, 0], [1, 1]])
+    tree = {n: jnp.asarray(values.astype(getattr(jnp, n))) for n in names if hasattr(jnp, n)}
+    assert {"bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3"} <= set(tree)
+    jaxckpt.save(run, tree, backend=backend)
+    assert_same(jaxckpt.load(run), tree)
+
+
+def test_arrays_that_span_checksum_blocks_come_back(run, backend):
+    rng = np.random.default_rng(0)
+    tree = [rng.integers(0, 256, n, np.uint8) for n in (5, 9 << 20, 0, (4 << 20) - 77, 3)]
+    tree += [rng.random(3) for _ in range(1100 if backend == "pickle" else 3)]
+    jaxckpt.save(run, tree, backend=backend)
+    assert_same(jaxckpt.load(run), tree)
+
+
+def test_64_bit_arrays_return_as_numpy_when_x64_is_off(run, backend):
+    expected = np.array([1 + 2**-40])
+    with jax.enable_x64():
+        jaxckpt.save(run, jnp.asarray(expected), backend=backend)
+        assert_same(jaxckpt.load(run), jnp.asarray(expected))
+    assert_same(jaxckpt.load(run), expected)
+
+
+def test_restored_numpy_arrays_are_writable_and_independent(run, backend):
+    shared = np.zeros(3)
+    jaxckpt.save(run, [shared, shared], backend=backend)
+    first, second = jaxckpt.load(run)
+    first += 1
+    assert second.tolist() == jaxckpt.load(run)[0].tolist() == [0, 0, 0]
+
+
+def test_enums_are_stored_as_their_values(run, backend):
+    Split, Level = enum.StrEnum("Split", "train"), enum.IntEnum("Level", "low")
+    jaxckpt.save(run, {Split.train: X, Level.low: Split.train}, backend=backend)
+    assert_same(jaxckpt.load(run), {"train": X, 1: "train"})
+
+
+def test_namedtuple_keeps_its_fields_where_its_module_is_not_imported(run, backend):
+    jaxckpt.save(run, Point(1, 2), backend=backend)
+    code = "import jaxckpt; print(jaxckpt.load(sys.argv[1]), 'test_trees' in sys.modules)"
+    assert python(code, run).stdout == "Point(x=1, y=2) False\n"
+
+
+def test_unstorable_leaves_are_all_named_and_nothing_is_written(run, backend):
+    gone = jnp.ones(2)
+    gone.delete()
+    tree = {
+        "fn": {"act": jax.nn.relu},
+        "objects": np.array([{}]),
+        "masked": np.ma.array([1, 2], mask=[0, 1]),
+        "abstract": jax.ShapeDtypeStruct((2,), "float32"),
+        "donated": gone,
+        "plain": dataclasses.make_dataclass("Plain", ["x"])(1),
+        "sets": [{1}],
+        "keys": {frozenset(): X},
+    }
+    with pytest.raises(jaxckpt.CheckpointError, match="8 values") as error:
+        jaxckpt.save(run, tree, backend=backend)
+    for path in ("fn/act", "objects", "masked", "abstract", "donated", "plain", "sets/0", "keys/"):
+        assert f"\n  {path}" in str(error.value)
+    assert not run.exists()
+
+
+def test_saving_under_jit_is_refused(run):
+    with pytest.raises(jaxckpt.CheckpointError, match=r"w .*outside jit"):
+        jax.jit(lambda w: jaxckpt.save(run, {"w": w}))(X)
+
+
+def test_tree_that_contains_itself_is_refused(run):
+    tree = {}
+    tree["loop"] = tree
+    with pytest.raises(jaxckpt.CheckpointError, match="contains itself"):
+        jaxckpt.save(run, tree)
+
+
+KEYS = st.text("a0./\\~%", max_size=3) | st.integers(-1, 1)
+ARRAYS = hnp.arrays(
+    st.sampled_from(["f4", "i4", "u1", "?"]), hnp.array_shapes(min_dims=0, min_side=0, max_side=3)
+)
+RANDOM_TREES = st.recursive(
+    ARRAYS | ARRAYS.map(jnp.asarray) | st.none() | st.integers() | st.floats() | st.text(),
+    lambda tree: (
+        st.lists(tree, max_size=3)
+        | st.lists(tree, max_size=3).map(tuple)
+        | st.dictionaries(KEYS, tree, max_size=6)
+    ),
+    max_leaves=15,
+)
+
+
+@settings(max_examples=60)
+@given(tree=st.dictionaries(KEYS, RANDOM_TREES, max_size=6) | RANDOM_TREES)
+def test_random_trees_come_back_exactly(backend, tree):
+    with tempfile.TemporaryDirectory() as folder:
+        jaxckpt.save(folder, tree, backend=backend)
+        assert_same(jaxckpt.load(folder), tree)
