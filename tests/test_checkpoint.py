@@ -212,7 +212,7 @@ def test_import_loads_no_heavy_library_and_changes_no_global_state():
     code = """
         import logging, signal, threading, jax
         def observe():
-            return list(logging.root.handlers), signal.getsignal(signal.SIGTERM), threading.enumerate()
+            return [*logging.root.handlers, signal.getsignal(15), *threading.enumerate()]
         before = observe()
         import jaxckpt
         assert observe() == before

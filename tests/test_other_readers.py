@@ -32,7 +32,8 @@ def save(run, backend):
 def test_plain_pickle_opens_the_pickle_backends_files(run):
     code = """
         import pathlib, pickle, flax, numpy as np, optax
-        saved = {f.stem: pickle.loads(f.read_bytes()) for f in pathlib.Path(sys.argv[1]).glob("*.pkl")}
+        files = pathlib.Path(sys.argv[1]).glob("*.pkl")
+        saved = {file.stem: pickle.loads(file.read_bytes()) for file in files}
         params, extras = saved["params"], saved["extras"]
         assert type(params["dense"]["w"]) is np.ndarray and params["dense"]["w"].flags.writeable
         assert params["dense"]["w"].tolist() == [[0, 1, 2], [3, 4, 5]]

@@ -119,5 +119,5 @@ def test_template_for_a_run_is_a_state_or_some_of_its_fields(run, backend):
     save_steps(run, [1], backend=backend)
     assert_same(jaxckpt.load(run, state_at(0)), state_at(1))
     assert jaxckpt.load(run, {"params": FrozenDict(state_at(0).params)})["step"] == 1
-    with pytest.raises(jaxckpt.MismatchError, match='like={"params"'):
+    with pytest.raises(jaxckpt.MismatchError, match=r'like=\{"params"'):
         jaxckpt.load(run, state_at(0).params)
