@@ -7,7 +7,6 @@ import logging
 import os
 import re
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -23,6 +22,8 @@ _T = TypeVar("_T")
 # With either in the path, a save reports success and cannot be restored.
 _MISREAD_IN_PATHS = re.compile(r"[\[\]*?\\\ud800-\udfff]")
 _SETTLE_SECONDS = 0.25
+# Each file is synced as it is finished, so with several the disk works while the next is filled.
+_FILE_SIZE = 64 << 20
 
 
 def import_orbax() -> Any:
@@ -36,15 +37,10 @@ def save_tree(folder: Location, tree: dict[str, Any]) -> None:
     ocp = import_orbax()
 
     def save(handler: Any, path: Any) -> None:
-        threads = set(threading.enumerate())
-        try:
-            handler.save(path, args=ocp.args.PyTreeSave(tree))
-            handler.finalize(path)
-        except BaseException:
-            _let_writes_end(folder, threads)
-            raise
+        handler.save(path, args=ocp.args.PyTreeSave(tree, ocdbt_target_data_file_size=_FILE_SIZE))
+        handler.finalize(path)
 
-    _call(folder, save)
+    _call(folder, _revocable_path, save)
 
 
 def restore_tree(folder: Location, wanted: dict[str, Any]) -> Any:
@@ -53,14 +49,18 @@ def restore_tree(folder: Location, wanted: dict[str, Any]) -> Any:
     like = jax.tree.map(lambda read: 0 if read else ocp.PLACEHOLDER, wanted)
     as_numpy = jax.tree.map(lambda read: ocp.RestoreArgs(np.ndarray if read else None), wanted)
     args = ocp.args.PyTreeRestore(like, restore_args=as_numpy, partial_restore=True)
-    return _call(folder, lambda handler, path: handler.restore(path, args=args))
+    return _call(folder, plain_path, lambda handler, path: handler.restore(path, args=args))
 
 
-def _call(folder: Location, action: Callable[[Any, Any], _T]) -> _T:
+def _call(
+    folder: Location,
+    reach: Callable[[Location], contextlib.AbstractContextManager[str]],
+    action: Callable[[Any, Any], _T],
+) -> _T:
     from etils import epath
 
     def run() -> _T:
-        with _plain_path(folder) as path, _quiet():
+        with reach(folder) as path, _quiet():
             # A handler, unlike a checkpointer, neither renames a folder nor commits it.
             handler = import_orbax().PyTreeCheckpointHandler(use_compression=False)
             with contextlib.closing(handler):
@@ -72,8 +72,8 @@ def _call(folder: Location, action: Callable[[Any, Any], _T]) -> _T:
         try:
             return pool.submit(run).result()
         except (ValueError, RuntimeError) as error:
-            if code := _os_error_code(str(error)):
-                raise OSError(code, os.strerror(code), folder.path) from error
+            if failure := os_error(error, folder):
+                raise failure from error
             raise
         except OSError as error:
             if error.errno is not None and error.filename is None:
@@ -81,26 +81,52 @@ def _call(folder: Location, action: Callable[[Any, Any], _T]) -> _T:
             raise
 
 
-def _os_error_code(message: str) -> int | None:
+def os_error(error: Exception, folder: Location) -> OSError | None:
     """TensorStore reports a failure of the disk as a `ValueError`, with the code in its text."""
-    if match := re.search(r"os_error_code='(\d+)'|OS error (\d+)", message):
-        return int(match[1] or match[2])
-    return errno.EACCES if message.startswith("PERMISSION_DENIED") else None
-
-
-def _let_writes_end(folder: Location, threads_before: set[threading.Thread]) -> None:
-    """Orbax raises at the first failed write. Those still running would recreate the folder."""
-    for thread in set(threading.enumerate()) - threads_before:
-        if type(thread).__module__.startswith("orbax."):
-            thread.join(60)
-    before = None
-    while (now := list(folder.walk())) != before:
-        before = now
-        time.sleep(_SETTLE_SECONDS)
+    match = re.search(r"os_error_code='(\d+)'|OS error (\d+)", str(error))
+    denied = errno.EACCES if str(error).startswith("PERMISSION_DENIED") else None
+    code = int(match[1] or match[2]) if match else denied
+    return OSError(code, os.strerror(code), folder.path) if code and code != errno.ENOENT else None
 
 
 @contextlib.contextmanager
-def _plain_path(folder: Location) -> Iterator[str]:
+def _revocable_path(folder: Location) -> Iterator[str]:
+    """Yields a path to a new save's folder, which leads nowhere once the save has failed.
+
+    Orbax raises at the first failed write, and cannot be made to wait for the others. Those would
+    recreate the folder after it has been cleared away.
+    """
+    if not os.path.isdir("/proc/self/fd"):
+        with plain_path(folder) as path, _settling_on_failure(folder):
+            yield path
+        return
+    parent = os.open(folder.parent.path, os.O_RDONLY)
+    with _settling_on_failure(folder):
+        try:
+            yield f"/proc/self/fd/{parent}/{folder.name}"
+        except BaseException:
+            # The number stays taken, or the late writes would follow it into the next save.
+            with open(os.devnull) as nowhere:
+                os.dup2(nowhere.fileno(), parent, inheritable=False)
+            raise
+    os.close(parent)
+
+
+@contextlib.contextmanager
+def _settling_on_failure(folder: Location) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        before = None
+        while (now := list(folder.walk())) != before:
+            before = now
+            time.sleep(_SETTLE_SECONDS)
+        raise
+
+
+@contextlib.contextmanager
+def plain_path(folder: Location) -> Iterator[str]:
+    """Yields a path to `folder` that neither Orbax nor TensorStore misreads."""
     path = folder.resolved().path
     if not _MISREAD_IN_PATHS.search(path):
         yield path
