@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint format bench
+.PHONY: demo test lint format bench bench-torch
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/train.py --config=configs/digits.py $(ARGS)
@@ -22,6 +22,9 @@ format: $(VENV)/.has-lint
 
 bench: $(VENV)/.has-examples
 	$(BIN)/python benchmarks/checkpoints.py $(ARGS)
+
+bench-torch: $(VENV)/.has-test
+	$(BIN)/python benchmarks/torch_files.py $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("jaxckpt needs Python 3.11 or newer: make PYTHON=python3.11 ...")'

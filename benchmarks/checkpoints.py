@@ -25,7 +25,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import safetensors.flax
 from absl import app, flags, logging
-from measure import extra_peak_bytes, print_table, sync_all, timed
+from measure import extra_peak_bytes, print_table, spread, sync_all, timed
 
 import jaxckpt
 
@@ -147,12 +147,6 @@ def race(state: str, folder: Path) -> dict[tuple[str, str], float]:
     rows = [[name, *(spread(seconds.get((name, op))) for op in operations)] for name in contestants]
     print_table([f"{state}: seconds (range)", *operations], rows)
     return {key: statistics.median(values) for key, values in seconds.items()}
-
-
-def spread(values: list[float] | None) -> str:
-    return (
-        f"{statistics.median(values):.3f} ({min(values):.2f}-{max(values):.2f})" if values else ""
-    )
 
 
 def memory_share(operation: str, folder: Path) -> float:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -42,3 +43,10 @@ def print_table(header: list[str], rows: list[list[str]]) -> None:
     for row in [header, ["-" * width for width in widths], *rows]:
         print("|", " | ".join(c.ljust(w) for c, w in zip(row, widths, strict=True)), "|")
     print(flush=True)
+
+
+def spread(seconds: list[float] | None) -> str:
+    """Returns the median and the range."""
+    if not seconds:
+        return ""
+    return f"{statistics.median(seconds):.3f} ({min(seconds):.2f}-{max(seconds):.2f})"

@@ -14,6 +14,7 @@ from jaxckpt._errors import (
     NotFoundError,
     UnsafePickleError,
 )
+from jaxckpt.convert import read_torch
 from jaxckpt.evaluation import PickleReader, PickleWriter, create_writer, load_predictions
 
 __all__ = [
@@ -37,6 +38,7 @@ __all__ = [
     "load",
     "load_checkpoint",
     "load_predictions",
+    "read_torch",
     "save",
     "verify",
 ]

@@ -226,11 +226,13 @@ class Checkpoint:
     def restore_or_save(self) -> states.State:
         """Restores the latest save if the folder has any, else saves. Returns `.state`.
 
-        It never starts afresh over something that is damaged or half copied, but raises.
+        It never starts afresh over something damaged, half copied or another program's, but raises.
         """
         self.wait()
         if self._saves():
             return self.restore()
+        if found := self._run.foreign_content():
+            raise CheckpointError(f"{found} To start afresh beside them, call save() too.")
         self.save()
         self._restored = None
         return self._state

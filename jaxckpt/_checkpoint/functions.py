@@ -1,18 +1,21 @@
 """`save`, `load`, `describe`, `verify` and `latest_run`: whole trees and folders, by path."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from jaxckpt._backends import backend_for_saving, backend_named
 from jaxckpt._checkpoint import background
 from jaxckpt._checkpoint.description import Description
 from jaxckpt._checkpoint.keep import Keep
-from jaxckpt._checkpoint.run import Run, missing_path
+from jaxckpt._checkpoint.run import Run
+from jaxckpt._checkpoint.sources import existing, with_source
 from jaxckpt._checkpoint.state import FIELDS, State, restore_fields
+from jaxckpt._checkpoint.verifying import checks
 from jaxckpt._checkpoint.writing import PendingSave
 from jaxckpt._errors import CheckpointError, CorruptError, MismatchError, NotFoundError
-from jaxckpt._formats.pickles import pickle_source
+from jaxckpt._formats import safetensors_file
+from jaxckpt._formats.files import Options
 from jaxckpt._formats.source import Source
 from jaxckpt._storage import commit
 from jaxckpt._storage.location import Location, PathLike
@@ -21,15 +24,19 @@ from jaxckpt._tree.assemble import assemble
 from jaxckpt._tree.fit import Dtypes, Fitting, check_dtypes
 from jaxckpt._tree.flatten import flatten, flatten_for_saving
 
-_T = TypeVar("_T")
-
 
 def save(path: PathLike, tree: Any, *, backend: str | None = None) -> None:
     """Saves one pytree in the folder `path`: all or nothing, durably, and under checksums.
 
-    It replaces an earlier `save` there, and refuses a path that holds anything else.
+    It replaces an earlier `save` there, and refuses a path that holds anything else. A path that
+    ends in `.safetensors` becomes one file of that format.
     """
     root = Location.of(path)
+    if root.name.endswith(".safetensors"):
+        if backend is not None:
+            raise CheckpointError(f"{root} is a safetensors file, so it takes no backend.")
+        export_safetensors(root, tree)
+        return
     backend = backend_for_saving(backend)
     backend_named(backend)
     node, live = flatten_for_saving(tree, str(root))
@@ -38,6 +45,20 @@ def save(path: PathLike, tree: Any, *, backend: str | None = None) -> None:
     _check_replaceable(run)
     PendingSave(root, backend, {"tree": node}, host.snapshot(live, copy_numpy=False)).commit()
     run.prune(Keep(last=1))
+
+
+def export_safetensors(file: Location, tree: Any) -> None:
+    backend_for_saving(None)
+    node, live = flatten_for_saving(tree, str(file))
+    if file.exists() and not safetensors_file.is_export(file):
+        raise _not_replaceable(file, "exists")
+    safetensors_file.export(file, node, host.snapshot(live, copy_numpy=False))
+
+
+def _not_replaceable(place: Location, found: str) -> CheckpointError:
+    return CheckpointError(
+        f"{place} {found}, and jaxckpt.save replaces only its own saves. Use another path."
+    )
 
 
 def _check_replaceable(run: Run) -> None:
@@ -51,9 +72,7 @@ def _check_replaceable(run: Run) -> None:
         found = f"holds other files, such as {others[0]}"
     else:
         return
-    raise CheckpointError(
-        f"{run.root} {found}, and jaxckpt.save replaces only its own saves. Use another path."
-    )
+    raise _not_replaceable(run.root, found)
 
 
 def load(
@@ -62,7 +81,8 @@ def load(
     """Returns the tree at `path`. A run gives its latest save, as a dict of the state's fields.
 
     Args:
-        path: A run, one of its saves, what `save` wrote, a four-file folder or a pickle.
+        path: What jaxckpt saved; a pickle, Orbax, Flax, NumPy, safetensors or PyTorch file or
+            folder; or `hf://org/name`. The content tells which, not the suffix.
         like: A template, whose containers and shardings the result takes. For a run, it is a
             `State` or a dict of fields, and the fields that it leaves out come back as saved.
         dtypes: `"match"` insists on the template's, `"saved"` keeps the stored ones, and `"cast"`
@@ -71,10 +91,10 @@ def load(
     """
     check_dtypes(dtypes)
 
-    def read(source: Source, is_state: bool) -> Any:
+    def read(source: Source) -> Any:
         if like is None:
             return source.load()
-        if is_state:
+        if source.is_state:
             fields = restore_fields(source, _as_state(like, source), dtypes)
             return State(**fields) if isinstance(like, State) else fields
         fitting = Fitting(dtypes, source.loose)
@@ -82,7 +102,7 @@ def load(
         fitting.check(source.label, "the template", "Without like=, it loads as it was saved.")
         return assemble(root, source.read(), fitting.targets)
 
-    return with_source(path, read, trusted=trusted)
+    return with_source(path, read, Options(trusted))
 
 
 def _as_state(like: Any, source: Source) -> State:
@@ -96,26 +116,9 @@ def _as_state(like: Any, source: Source) -> State:
     )
 
 
-def with_source(path: PathLike, read: Callable[[Source, bool], _T], *, trusted: bool) -> _T:
-    """Returns `read(source, is_state)` of what `path` holds, falling back as a restore does."""
-    place = _existing(path)
-    if place.is_file():
-        return read(pickle_source(place.open(), trusted=trusted), False)
-    run = Run(place, trusted=trusted)
-    return run.read_latest(lambda save: read(save.source(), not save.is_single_tree()))
-
-
-def _existing(path: PathLike) -> Location:
-    place = Location.of(path)
-    background.join_saves_at(place)
-    if not place.exists():
-        raise missing_path(place)
-    return place
-
-
 def describe(path: PathLike, *, trusted: bool = False) -> Description:
     """Returns the shape, dtype and size of each leaf that `load` would give, reading no arrays."""
-    return with_source(path, lambda source, _: Description(source), trusted=trusted)
+    return with_source(path, Description, Options(trusted))
 
 
 def verify(path: PathLike, *, trusted: bool = False) -> None:
@@ -126,25 +129,13 @@ def verify(path: PathLike, *, trusted: bool = False) -> None:
     Raises:
         CorruptError: Naming each damaged save's file.
     """
-    place = _existing(path)
-    run = Run(place, trusted=trusted)
-    if place.is_file() or not (saves := run.saves()):
-        with_source(path, lambda source, _: source.read(), trusted=trusted)
-        return
-    damage = []
-    for save in saves:
-        try:
-            save.verify()
-        except CorruptError as error:
-            if save in run.saves():
-                damage.append(str(error))
-    if damage:
+    if damage := [found for check in checks(path, trusted=trusted) if (found := check.damage())]:
         raise CorruptError("\n".join(damage))
 
 
 def latest_run(root: PathLike) -> str:
     """Returns the folder of the most recently saved run at or under `root`."""
-    place = _existing(root)
+    place = existing(root)
     times = {run.root.path: time for run, time in _runs(place, set())}
     if not times:
         raise NotFoundError(f"There is no run under {place}.")

@@ -6,8 +6,10 @@ from collections.abc import Callable, Collection
 from typing import TypeVar
 
 from jaxckpt._checkpoint.keep import Keep, expired, ranked
-from jaxckpt._checkpoint.saves import FourFiles, OwnSave, Save, Summary
+from jaxckpt._checkpoint.saves import FourFiles, ManagerStep, OwnSave, Save, Summary
 from jaxckpt._errors import CheckpointError, CorruptError, NotFoundError, choices, warn
+from jaxckpt._formats.folders import foreign_checkpoints
+from jaxckpt._formats.steps import steps_in
 from jaxckpt._storage import commit, manifest
 from jaxckpt._storage.location import Location
 
@@ -23,6 +25,7 @@ class Run:
         self._trusted = trusted
         # Committed folders never change, so a long run need not read them again at each save.
         self._summaries: dict[Save, Summary] = {}
+        self._fits: dict[ManagerStep, bool] = {}
         self._damaged: set[str] = set()
 
     def saves(self) -> list[Save]:
@@ -32,7 +35,20 @@ class Run:
             return [OwnSave(self.root), *saves] if self.root.is_folder() else []
         if FourFiles.are_in(self.root.names()):
             return [FourFiles(self.root, trusted=self._trusted), *saves]
-        return saves
+        return [*self._manager_steps(), *saves]
+
+    def _manager_steps(self) -> list[ManagerStep]:
+        """Returns the steps of an Orbax manager in this folder, if they hold states."""
+        try:
+            found = [step for step in steps_in(self.root) if step.place.is_folder()]
+        except PermissionError:
+            return []
+        if len({step.prefix for step in found}) != 1:
+            return []
+        saves = [ManagerStep(step.place, step=step) for step in found]
+        if saves[-1] not in self._fits:
+            self._fits[saves[-1]] = saves[-1].fits_a_state()
+        return saves if self._fits[saves[-1]] else []
 
     def summaries(self, *, fresh: bool = False) -> dict[Save, Summary]:
         """Returns the saves whose manifests are sound, oldest first.
@@ -109,9 +125,17 @@ class Run:
         return next(save for save, summary in summaries.items() if summary.info is order[0])
 
     def not_found(self) -> NotFoundError:
-        if self.root.exists():
-            return NotFoundError(f"There is no checkpoint in {self.root}.")
-        return missing_path(self.root)
+        if not self.root.exists():
+            return missing_path(self.root)
+        return NotFoundError(self.foreign_content() or f"There is no checkpoint in {self.root}.")
+
+    def foreign_content(self) -> str | None:
+        """Says what other programs' checkpoints lie here, and how to load them, if any do."""
+        found = foreign_checkpoints(self.root)
+        return found and (
+            f"{self.root} holds {found}, and no State to resume from. Read them with "
+            "jaxckpt.load(path, like=...), set the state's fields from the result, and call save()."
+        )
 
     def expired(self, keep: Keep, protected: Collection[str] = ()) -> list[Save]:
         """Returns the committed saves that neither `keep` nor `protected` spares."""

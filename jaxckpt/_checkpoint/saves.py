@@ -1,4 +1,4 @@
-"""One save, of each kind that a run can hold: ours, and four plain pickles."""
+"""One save, of each kind that a run can hold: ours, four plain pickles, an Orbax manager's."""
 
 import abc
 import dataclasses
@@ -10,14 +10,16 @@ from jaxckpt._backends import backend_named
 from jaxckpt._checkpoint.info import SaveInfo, from_record
 from jaxckpt._checkpoint.keep import Keep
 from jaxckpt._checkpoint.state import FIELDS, whole_number
-from jaxckpt._errors import CorruptError
+from jaxckpt._errors import CorruptError, MismatchError
 from jaxckpt._formats.pickles import pickle_source, read_pickle
 from jaxckpt._formats.source import Source
+from jaxckpt._formats.steps import Step
 from jaxckpt._storage.checksums import read_file
 from jaxckpt._storage.commit import Commit
 from jaxckpt._storage.location import Location
 from jaxckpt._storage.manifest import Manifest
-from jaxckpt._tree.nodes import Branch, leaves
+from jaxckpt._tree.flatten import flatten
+from jaxckpt._tree.nodes import Branch, arrays, leaves
 
 FOUR_FIELDS = ("params", "model_state", "optimizer_state", "epoch")
 
@@ -103,7 +105,7 @@ class OwnSave(Save):
             items: dict[Any, Any] = {name: contents.items[name] for name in names}
             root = items["tree"] if "tree" in items else Branch("dict", items)
         read = functools.partial(backend.read, self.folder, contents, names)
-        return Source(self.label(), root, read)
+        return Source(self.label(), root, read, is_state="tree" not in items)
 
     def filled_fields(self) -> set[str]:
         items = Manifest(self.folder).contents().items
@@ -160,9 +162,58 @@ class FourFiles(Save):
         for field in fields:
             if (file := self.folder / f"{field}.pkl").exists():
                 tree[field] = read_pickle(file.open(), trusted=self.trusted)
-        return Source.of(tree, self.label())
+        return dataclasses.replace(Source.of(tree, self.label()), is_state=True)
 
     def filled_fields(self) -> set[str]:
         # No pickle of `None` or of an empty container is longer than this.
         files = {field: self.folder / f"{field}.pkl" for field in FIELDS}
         return {field for field, file in files.items() if file.exists() and file.size() > 16}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ManagerStep(Save):
+    """A step that an Orbax manager wrote, whose items have the names of a state's fields."""
+
+    step: Step
+
+    def _items(self) -> dict[str, Any]:
+        tree = self.step.read()
+        if not isinstance(tree, dict) or not tree or not set(tree) <= set(FIELDS):
+            raise MismatchError(f"{self.folder} does not hold the fields of a State.")
+        return tree
+
+    def fits_a_state(self) -> bool:
+        try:
+            self._items()
+        except MismatchError:
+            return False
+        except CorruptError:
+            # Reading it then reports the damage.
+            return True
+        return True
+
+    def number(self) -> int:
+        return int(self.step.number)
+
+    def summary(self) -> Summary:
+        items = self._items()
+        info = SaveInfo(
+            step=self.number(),
+            epoch=whole_number(Source.of(items.get("epoch"), self.label()).load()),
+            metrics=self.step.metrics(),
+            config=None,
+            path=self.folder.path,
+            time=self.folder.modified(),
+            nbytes=sum(array.nbytes for array in arrays(flatten(items, self.label()))),
+            backend="orbax",
+        )
+        return Summary(info)
+
+    def source(self, fields: Collection[str] = FIELDS) -> Source:
+        items = {"extras": {}, **self._items()}
+        source = Source.of({field: items.get(field) for field in fields}, self.label())
+        return dataclasses.replace(source, is_state=True, step=self.number())
+
+    def filled_fields(self) -> set[str]:
+        items = self._items().items()
+        return {name for name, item in items if any(leaves(flatten(item, self.label())))}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxckpt._checkpoint.keep import Keep
-from jaxckpt._checkpoint.saves import FourFiles, Save, Summary
+from jaxckpt._checkpoint.saves import FourFiles, ManagerStep, Save, Summary
 from jaxckpt._errors import choices, warn
 from jaxckpt._storage.location import Location
 
@@ -55,11 +55,16 @@ class Slips:
                 "stay as they are: a script that opens them directly will see old weights. Use "
                 "jaxckpt.load_checkpoint, or checkpoint.params_file."
             )
+        if isinstance(latest, ManagerStep):
+            warn(
+                f"New saves go beside Orbax's steps in {self._root}, which stay as they are. An "
+                "Orbax manager will not see the new ones, and would resume from old weights."
+            )
         if not self._owns_run and number < summary.info.step:
             warn(
                 f"Saving number {number} into {self._root}, which was not restored and is already "
                 f"at {summary.info.step}. The new save becomes the latest, and {latest.folder} "
-                "stays until you remove it. To resume a run, call restore_or_save() first."
+                "stays until `jaxckpt prune`. To resume a run, call restore_or_save() first."
             )
             if latest.commit:
                 protected += (latest.folder.name,)

@@ -13,7 +13,7 @@ from jaxckpt._formats.source import Source
 from jaxckpt._tree.assemble import assemble
 from jaxckpt._tree.fit import Dtypes, Fitting
 from jaxckpt._tree.flatten import flatten
-from jaxckpt._tree.nodes import Branch, Node, is_none
+from jaxckpt._tree.nodes import Branch, Constant, Node, is_none
 
 
 @jax.tree_util.register_dataclass
@@ -95,7 +95,12 @@ def restore_fields(source: Source, template: State, dtypes: Dtypes) -> dict[str,
     fitting = Fitting(dtypes, source.loose)
     wanted = fields_of(template)
     fields: dict[Any, Node] = {}
-    for name, saved in source.root.children.items():
+    stored = dict(source.root.children)
+    # A loop that counts only epochs must not get a step, which would then number all its saves.
+    counts_steps = template.step is not None or is_none(stored["epoch"])
+    if source.step is not None and is_none(stored["step"]) and counts_steps:
+        stored["step"] = Constant(source.step)
+    for name, saved in stored.items():
         like = flatten(wanted[str(name)], f"The template for {source.label}")
         if name == "extras":
             fields[name] = _fit_extras(fitting, saved, like)

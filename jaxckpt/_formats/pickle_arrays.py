@@ -53,7 +53,7 @@ def _dtype(resolve: Resolver, call: Call) -> np.dtype[Any]:
 def _array(resolve: Resolver, shape: Any, dtype: Any, data: Any, fortran: bool) -> Any:
     shape, dtype = checked_shape(resolve(shape)), resolve(dtype)
     if not isinstance(dtype, np.dtype):
-        raise ValueError("an array has no dtype")
+        raise resolve.refusal("an array of an unknown dtype")
     if dtype.hasobject:
         return _object_array(resolve.now(data), shape)
     if not isinstance(data, Blob | OldString):

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxckpt._errors import CorruptError
+from jaxckpt._formats.parsing import cut_short
 from jaxckpt._storage.location import Reader
 
 _INLINE_BYTES = 256
@@ -57,10 +58,11 @@ PERSISTENT_ID = Global("pickle", "persistent_load")
 
 @dataclasses.dataclass(frozen=True)
 class Parsed:
-    """A pickle's value, every global that it names, and the offsets that it lies between."""
+    """A pickle's value, the globals and persistent ids in it, and the offsets it lies between."""
 
     value: Any
     globals: list[Global]
+    persistent_ids: list[Any]
     start: int
     end: int
 
@@ -71,13 +73,14 @@ def parse(reader: Reader, start: int = 0, end: int | None = None) -> Parsed:
     try:
         value = machine.run()
     except EOFError:
-        cause = "is empty" if reader.size == 0 else "is cut short: it ends inside a pickle"
-        raise CorruptError(f"{reader.location} {cause}.") from None
+        if reader.size == 0:
+            raise CorruptError(f"{reader.location} is empty.") from None
+        raise cut_short(reader.location, "it ends inside a pickle") from None
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise CorruptError(
             f"{reader.location} is not a valid pickle, at byte {machine.position:,}: {error}."
         ) from error
-    return Parsed(value, list(machine.globals), start, machine.position)
+    return Parsed(value, list(machine.globals), machine.persistent_ids, start, machine.position)
 
 
 def _text(data: bytes) -> str:
@@ -119,6 +122,7 @@ class _Machine:
         self.below_marks: list[list[Any]] = []
         self.memo: dict[int, Any] = {}
         self.globals: dict[Global, None] = {}
+        self.persistent_ids: list[Any] = []
         self.stream.seek(start)
 
     def run(self) -> Any:
@@ -184,6 +188,7 @@ class _Machine:
                 cls, *args = self._pop_mark()
                 return Call(cls, tuple(args))
             case op.BINPERSID:
+                self.persistent_ids.append(self.stack[-1])
                 return Call(PERSISTENT_ID, (self.stack.pop(),))
             case op.DUP:
                 return self.stack[-1]

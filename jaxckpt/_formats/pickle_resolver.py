@@ -1,16 +1,17 @@
 """Turns a parsed pickle into values, by rules that stand in for the functions it names."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
-from jaxckpt._errors import CheckpointError, CorruptError, UnsafePickleError
+from jaxckpt._errors import CheckpointError, UnsafePickleError
+from jaxckpt._formats.parsing import parsing
 from jaxckpt._formats.pickle_parser import Blob, Call, Global, OldString, Parsed
 from jaxckpt._formats.source import Source
 from jaxckpt._storage.location import Reader
 from jaxckpt._tree.nodes import MAX_DEPTH, Array
 
 Rule: TypeAlias = Callable[["Resolver", Call], Any]
-Rules: TypeAlias = Mapping[Global, Rule]
 
 # A few bytes can refer to one list a billion times over. Real files come nowhere near this.
 _SPARE_VALUES = 1_000_000
@@ -30,12 +31,8 @@ class Resolver:
     def run(self, parsed: Parsed) -> Any:
         self.admit(parsed.globals)
         self._budget += _VALUES_A_BYTE * (parsed.end - parsed.start)
-        try:
+        with parsing(self.reader.location, "pickle"):
             return self(parsed.value)
-        except CheckpointError:
-            raise
-        except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
-            raise CorruptError(f"{self.reader.location} is not a valid pickle: {error}.") from error
 
     def admit(self, names: list[Global]) -> None:
         """Refuses a pickle that names anything without a rule, even if it then discards it."""
@@ -54,12 +51,7 @@ class Resolver:
         raise self.refusal(str(name) if isinstance(name, Global) else "an object as a function")
 
     def __call__(self, record: Any) -> Any:
-        self._budget -= 1
-        if self._budget < 0:
-            raise CheckpointError(
-                f"{self.reader.location} expands to over {_SPARE_VALUES:,} values more than its "
-                "size allows, by repeating references."
-            )
+        self._spend()
         if isinstance(record, OldString):
             try:
                 return record.decode()
@@ -71,15 +63,32 @@ class Resolver:
             return record
         if isinstance(record, Call | Blob) and record in self.resolved:
             return self.resolved[record]
+        with self.deeper():
+            return self._compound(record)
+
+    def _spend(self) -> None:
+        self._budget -= 1
+        if self._budget < 0:
+            raise CheckpointError(
+                f"{self.reader.location} expands to over {_SPARE_VALUES:,} values more than its "
+                "size allows, by repeating references."
+            )
+
+    @contextlib.contextmanager
+    def deeper(self) -> Iterator[None]:
         if self._depth >= MAX_DEPTH:
             raise CheckpointError(
                 f"{self.reader.location} is nested over {MAX_DEPTH} deep, or contains itself."
             )
         self._depth += 1
         try:
-            return self._compound(record)
+            yield
         finally:
             self._depth -= 1
+
+    def apply(self, call: Call) -> Any:
+        rule = self.find_rule(call.function) if isinstance(call.function, Global) else None
+        return self.unknown(call) if rule is None else rule(self, call)
 
     def _compound(self, record: Call | Blob | list[Any] | tuple[Any, ...]) -> Any:
         if isinstance(record, list | tuple):
@@ -87,8 +96,7 @@ class Resolver:
         if isinstance(record, Blob):
             value: Any = self.reader.read(record.offset, record.size)
         else:
-            rule = self.find_rule(record.function) if isinstance(record.function, Global) else None
-            value = self.unknown(record) if rule is None else rule(self, record)
+            value = self.apply(record)
         # Containers are resolved anew at each reference, so that the budget counts them.
         if isinstance(value, Array | bytes | bytearray):
             self.resolved[record] = value
@@ -107,4 +115,6 @@ class Resolver:
 
     def fields(self, record: Any) -> dict[str, Any]:
         """Returns a dict's records by name, still unresolved."""
-        return {self(key): value for key, value in record.items}
+        # Python 2 gave an OrderedDict its items as a list of pairs.
+        pairs = [*(record.args[0] if record.args else ()), *record.items]
+        return {self(key): value for key, value in pairs}

@@ -7,7 +7,7 @@ import jax
 
 from jaxckpt._errors import CheckpointError, UnsafePickleError
 from jaxckpt._formats import pickle_arrays, pickle_containers
-from jaxckpt._formats.pickle_parser import Global, parse
+from jaxckpt._formats.pickle_parser import Global, Parsed, parse
 from jaxckpt._formats.pickle_resolver import Resolver, Rule
 from jaxckpt._formats.source import Source
 from jaxckpt._storage.location import Reader
@@ -20,10 +20,10 @@ def find_rule(name: Global) -> Rule | None:
     return _RULES.get(name) or pickle_containers.library_rule(name)
 
 
-def read_pickle(reader: Reader, *, trusted: bool) -> Any:
+def read_pickle(reader: Reader, *, trusted: bool, parsed: Parsed | None = None) -> Any:
     """Returns a pickle's value, for `Source.of`. Its arrays may have yet to be read."""
     try:
-        return Resolver(reader, find_rule).run(parse(reader))
+        return Resolver(reader, find_rule).run(parsed or parse(reader))
     except UnsafePickleError:
         if not trusted:
             raise

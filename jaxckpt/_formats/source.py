@@ -1,15 +1,15 @@
 """A stored tree of any format: its nodes now, and its values on request."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
-from jaxckpt._storage.checksums import in_threads
+from jaxckpt._errors import CheckpointError, columns, count
+from jaxckpt._storage.threads import WORTH_SHARING, in_threads
 from jaxckpt._tree.assemble import assemble
 from jaxckpt._tree.flatten import flatten
 from jaxckpt._tree.host import snapshot
-from jaxckpt._tree.nodes import Data, Node, arrays
+from jaxckpt._tree.nodes import Constant, Data, Node, arrays, leaves, path_name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,29 +20,60 @@ class Source:
         label: How errors name it.
         read: Reads every array, and checks whatever the format lets it check.
         loose: Whether the format forgets the types of keys and containers.
+        is_state: Whether the tree is a dict of the fields of a `State`.
+        step: The number that an Orbax manager filed it under.
     """
 
     label: str
     root: Node
     read: Callable[[], Data]
     loose: bool = False
+    is_state: bool = False
+    step: int | None = None
 
     @staticmethod
     def of(tree: Any, label: str) -> "Source":
         """Wraps a tree whose leaves are values, or `Array` nodes that know how to be read."""
         root = flatten(tree, label)
-        return Source(label, root, functools.partial(read_origins, root), loose=True)
+
+        def read() -> Data:
+            refuse_unreadable(root, label)
+            return read_origins(root)
+
+        return Source(label, root, read, loose=True)
 
     def load(self) -> Any:
         return assemble(self.root, self.read())
+
+
+@dataclasses.dataclass(frozen=True)
+class Unreadable:
+    """A leaf for a tensor whose values cannot be given. The rest of its file can be listed."""
+
+    reason: str
+
+
+def refuse_unreadable(root: Node, label: str) -> None:
+    rows = [
+        (path_name(path), f"is {leaf.value.reason}")
+        for path, leaf in leaves(root)
+        if isinstance(leaf, Constant) and isinstance(leaf.value, Unreadable)
+    ]
+    if rows:
+        raise CheckpointError(
+            f"{label} has {count(len(rows), 'tensor')} that jaxckpt cannot read:\n{columns(rows)}"
+        )
 
 
 def read_origins(root: Node) -> Data:
     """Returns the data of nodes that each carry their array, or a function that reads it."""
     nodes = arrays(root)
     live = {node: node.origin for node in nodes if not callable(node.origin)}
-    readers = list(dict.fromkeys(node.origin for node in nodes if node not in live))
-    values = dict(zip(readers, in_threads(readers), strict=True))
-    return snapshot(live, copy_numpy=False) | {
+    sizes = {node.origin: node.nbytes for node in nodes if node not in live}
+    small = [read for read, nbytes in sizes.items() if nbytes < WORTH_SHARING]
+    values = dict(zip(small, in_threads(small), strict=True))
+    # Each of these keeps the threads busy by itself.
+    values.update((read, read()) for read in sizes if read not in values)
+    return (snapshot(live, copy_numpy=False) if live else {}) | {
         node: values[node.origin] for node in nodes if node not in live
     }

@@ -3,24 +3,20 @@
 A file is hashed in blocks, so that threads can share one file, or one huge array, between them.
 """
 
-import concurrent.futures
 import dataclasses
 import functools
-import os
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeAlias, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import xxhash
 
 from jaxckpt._errors import CorruptError
 from jaxckpt._storage.location import ABSENT, Buffer, Location
+from jaxckpt._storage.threads import in_threads
 
 BLOCK = 4 << 20
-_MAX_THREADS = 8
 
-_T = TypeVar("_T")
 Destination: TypeAlias = tuple[int, memoryview]
 """An offset in a file, and the memory that the bytes from there on go to."""
 
@@ -113,15 +109,3 @@ def _read_block(file: Location, start: int, end: int, into: Sequence[Destination
     for buffer in buffers:
         hasher.update(buffer)
     return hasher.hexdigest()
-
-
-def in_threads(jobs: Sequence[Callable[[], _T]]) -> list[_T]:
-    """Runs jobs that release the GIL side by side, and returns their results in order."""
-    # A pool takes no work once the interpreter has begun to exit.
-    if len(jobs) < 2 or not threading.main_thread().is_alive():
-        return [job() for job in jobs]
-    pool = concurrent.futures.ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1))
-    try:
-        return list(pool.map(lambda job: job(), jobs))
-    finally:
-        pool.shutdown(cancel_futures=True)

@@ -9,7 +9,7 @@ import secrets
 import shutil
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 from jaxckpt._errors import CheckpointError
 
@@ -77,6 +77,10 @@ class Location:
 
     def is_file(self) -> bool:
         return self.exists() and not os.path.isdir(self.path)
+
+    def is_regular(self) -> bool:
+        """Whether this is a file that can be read without waiting for a writer, unlike a pipe."""
+        return self.exists() and os.path.isfile(self.path)
 
     def is_link(self) -> bool:
         return os.path.islink(self.path)
@@ -190,7 +194,7 @@ class Reader:
 
     def __init__(self, location: Location) -> None:
         self.location = location
-        self.stream = open(location.path, "rb")  # noqa: SIM115
+        self.stream: BinaryIO = open(location.path, "rb")  # noqa: SIM115
         weakref.finalize(self, self.stream.close).atexit = False
         self.size = os.fstat(self.stream.fileno()).st_size
 

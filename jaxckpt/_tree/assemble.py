@@ -43,7 +43,7 @@ def _place(nodes: list[Array], data: Data, targets: Mapping[Array, Array]) -> di
         if node.kind == "key":
             value = jax.random.wrap_key_data(value, impl=node.impl)
         elif target.dtype != node.dtype:
-            value = value.astype(target.stored_dtype)
+            value = value.astype(target.stored_dtype, copy=False)
         if node.kind == "key" or (target.kind in ("jax", "key") and _jax_holds(value.dtype, x64)):
             weak = node.weak and target.dtype == node.dtype
             value = _weakly_typed(value) if weak else value

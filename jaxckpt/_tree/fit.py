@@ -1,7 +1,8 @@
 """Lays a stored tree over a template, and lists where the two differ."""
 
 import dataclasses
-from collections.abc import Hashable
+import re
+from collections.abc import Collection, Hashable
 from typing import Literal, TypeAlias
 
 from jaxckpt._errors import CheckpointError, MismatchError, choices, columns, count
@@ -105,6 +106,7 @@ class Fitting:
             positions = [str(index) for index in range(len(names))]
             if saved.kind in _SEQUENCES or set(stored) == set(positions):
                 names = dict(zip(positions, wanted.children, strict=True))
+        stored = _nested(stored, names)
         rekeyed = {names.get(str(key), key): child for key, child in stored.items()}
         unambiguous = len(names) == len(wanted.children) and len(rekeyed) == len(stored)
         return rekeyed if unambiguous else stored
@@ -136,6 +138,25 @@ class Fitting:
             f"{source} does not fit {template} in {count(len(rows), 'place')}:\n"
             f"{columns(rows)}\n{advice}"
         )
+
+
+def _nested(stored: dict[Hashable, Node], names: Collection[str]) -> dict[Hashable, Node]:
+    """Groups flat keys, such as an .npz's `dense/kernel`, under those `names` that start them."""
+    result: dict[Hashable, Node] = {}
+    groups: dict[str, dict[Hashable, Node]] = {}
+    for key, child in stored.items():
+        text = key if isinstance(key, str) and key not in names else ""
+        cuts = [cut.start() for cut in re.finditer("[/.]", text) if text[: cut.start()] in names]
+        if cuts and text[: cuts[-1]] not in stored:
+            groups.setdefault(text[: cuts[-1]], {})[text[cuts[-1] + 1 :]] = child
+        else:
+            result[key] = child
+    result.update((name, Branch("dict", group)) for name, group in groups.items())
+    return (
+        result
+        if sum(map(len, groups.values())) - len(groups) + len(result) == len(stored)
+        else stored
+    )
 
 
 def _is_variable(node: Node) -> bool:

@@ -1,0 +1,7 @@
+"""`python -m jaxckpt`."""
+
+import sys
+
+from jaxckpt._cli import main
+
+sys.exit(main())

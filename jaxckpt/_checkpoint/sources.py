@@ -1,0 +1,43 @@
+"""From a path to the tree that it holds, whoever wrote it."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from jaxckpt._checkpoint import background
+from jaxckpt._checkpoint.run import Run, missing_path
+from jaxckpt._checkpoint.saves import ManagerStep, Save
+from jaxckpt._formats import hub
+from jaxckpt._formats.files import Options, open_file
+from jaxckpt._formats.folders import open_folder
+from jaxckpt._formats.source import Source
+from jaxckpt._storage.location import Location, PathLike
+
+_T = TypeVar("_T")
+
+
+def existing(path: PathLike) -> Location:
+    """Returns where `path` is, once this process's saves to it, or its download, are done."""
+    if hub.is_hub_id(path):
+        return hub.download(str(path))
+    place = Location.of(path)
+    background.join_saves_at(place)
+    if not place.exists():
+        raise missing_path(place)
+    return place
+
+
+def own_saves(run: Run) -> list[Save]:
+    """Returns a run's saves; none if it is only an Orbax manager's folder, or no run at all."""
+    saves = run.saves()
+    return [] if all(isinstance(save, ManagerStep) for save in saves) else saves
+
+
+def with_source(path: PathLike, read: Callable[[Source], _T], options: Options) -> _T:
+    """Returns `read` of what `path` holds. In a run it falls back from damage as a restore does."""
+    place = existing(path)
+    if place.is_file():
+        return read(open_file(place, options))
+    run = Run(place, trusted=options.trusted)
+    if own_saves(run):
+        return run.read_latest(lambda save: read(save.source()))
+    return read(open_folder(place, options))

@@ -1,0 +1,106 @@
+"""Compares two checkpoints by structure and value. Exits with 1 if they differ."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from absl import flags
+
+from jaxckpt._checkpoint.sources import with_source
+from jaxckpt._cli import reading
+from jaxckpt._cli.output import number_text, print_json, print_table, say, track
+from jaxckpt._errors import count
+from jaxckpt._formats.files import Options
+from jaxckpt._tree.dtypes import HostArray
+from jaxckpt._tree.fit import Difference, Fitting
+from jaxckpt._tree.nodes import Array, Constant, Node, Path, leaves, path_name, type_name
+
+USAGE = "diff FIRST SECOND"
+_Leaf = Array | Constant
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    pass
+
+
+def run(values: flags.FlagValues, first_path: str, second_path: str) -> int:
+    (first, read_first), (second, read_second) = (
+        with_source(path, lambda s: (s, reading.array_reader(s)), Options(values.trusted))
+        for path in (first_path, second_path)
+    )
+    differences, pairs = _aligned(first.root, second.root)
+    # A loose fit can give flat keys or lists the other tree's form, but only one way round.
+    reverse, swapped = _aligned(second.root, first.root)
+    if len(reverse) < len(differences):
+        differences = [dataclasses.replace(d, saved=d.wanted, wanted=d.saved) for d in reverse]
+        pairs = [(path, a, b) for path, b, a in swapped]
+    rows = {d.path: _row(d.path, d.cause, d.saved, d.wanted) for d in differences}
+    same = 0
+    for path, a, b in track(pairs, "Comparing"):
+        if path in rows and rows[path]["difference"] != "dtype":
+            continue
+        if change := _change(a, b, read_first, read_second):
+            rows.setdefault(path, _row(path, "value", a, b)).update(change)
+        same += path not in rows
+    _report(list(rows.values()), same, as_json=values.json)
+    return 1 if rows else 0
+
+
+def _aligned(first: Node, second: Node) -> tuple[list[Difference], list[tuple[Path, _Leaf, _Leaf]]]:
+    """Returns where two trees differ in form, and the leaves that they have at the same path."""
+    fitting, theirs = Fitting(loose=True), dict(leaves(second))
+    ours = leaves(fitting.fit(first, second))
+    return fitting.differences, [
+        (path, leaf, theirs[path]) for path, leaf in ours if path in theirs
+    ]
+
+
+def _row(path: Path, difference: str, first: Node | None, second: Node | None) -> dict[str, Any]:
+    if first is None or second is None:
+        difference = "only in second" if first is None else "only in first"
+    a, b = (
+        f"{node.value!r:.60}" if isinstance(node, Constant) else node and type_name(node)
+        for node in (first, second)
+    )
+    row = {"path": path_name(path), "difference": difference, "first": a, "second": b}
+    return {**row, "changed": None, "max_abs": None}
+
+
+def _change(
+    a: _Leaf,
+    b: _Leaf,
+    read_a: Callable[[Array], HostArray],
+    read_b: Callable[[Array], HostArray],
+) -> dict[str, Any] | None:
+    """Returns how many values differ and by how much at most, or None. NaN equals NaN."""
+    if isinstance(a, Constant) and isinstance(b, Constant):
+        plain = isinstance(a.value, int | float | str | bytes | set)
+        equal = (plain and a.value == b.value) or repr(a.value) == repr(b.value)
+        return None if equal else {"changed": 1}
+    x = read_a(a) if isinstance(a, Array) else np.asarray(a.value)
+    y = read_b(b) if isinstance(b, Array) else np.asarray(b.value)
+    if x.shape != y.shape or not (reading.is_numeric(x) and reading.is_numeric(y)):
+        equal = x.dtype == y.dtype and x.shape == y.shape and x.tobytes() == y.tobytes()
+        return None if equal or np.array_equal(x, y) else {"changed": None}
+    changed, largest = 0, 0.0
+    # float64 cannot tell large integers apart.
+    exact = x.dtype.kind in "iu" and y.dtype.kind in "iu"
+    split = reading.chunks if exact else reading.wide_chunks
+    for u, v in zip(split(x), split(y), strict=True):
+        differs = (u != v) & ~((u != u) & (v != v))
+        if differs.any():
+            u, v = (w[differs].astype(np.longdouble if exact else w.dtype) for w in (u, v))
+            changed, largest = changed + u.size, float(np.maximum(largest, np.abs(u - v).max()))
+    return {"changed": changed, "max_abs": largest} if changed else None
+
+
+def _report(rows: list[dict[str, Any]], same: int, *, as_json: bool) -> None:
+    if as_json:
+        print_json({"identical": not rows, "same": same, "differences": rows})
+    elif not rows:
+        say(f"Identical: {count(same, 'value')}.")
+    else:
+        cells = ([number_text(cell) for cell in row.values()] for row in rows)
+        print_table(list(rows[0]), cells, numeric=["changed", "max_abs"])
+        say(f"{count(len(rows), 'difference')}; {same:,} the same.")

@@ -1,0 +1,141 @@
+"""Writes any checkpoint again as pickles, Orbax or safetensors.
+
+A whole training state stays a run that Checkpoint resumes from, unless it goes to safetensors.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from absl import flags
+
+from jaxckpt._checkpoint import functions
+from jaxckpt._checkpoint.checkpoint import Checkpoint
+from jaxckpt._checkpoint.description import size_text
+from jaxckpt._checkpoint.state import State
+from jaxckpt._cli import reading
+from jaxckpt._cli.output import UsageError, complain, print_json, say, track, working
+from jaxckpt._errors import CheckpointError, NotFoundError, choices, count
+from jaxckpt._formats.source import Source
+from jaxckpt._storage.location import Location
+from jaxckpt._tree.assemble import assemble
+from jaxckpt._tree.dtypes import HostArray, dtype_from_name
+from jaxckpt._tree.nodes import Array, Branch, Constant, Node, Path, arrays, leaves, path_name
+
+USAGE = "export SOURCE TARGET"
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    flags.DEFINE_enum(
+        "format",
+        None,
+        ["pickle", "orbax", "safetensors"],
+        "By default, safetensors for that suffix, else pickle.",
+        flag_values=values,
+    )
+    flags.DEFINE_list("fields", None, "The parts to keep: params,extras/ema.", flag_values=values)
+    flags.DEFINE_string("cast", None, "A dtype for the floating arrays.", flag_values=values)
+    reading.define_step(values)
+
+
+def run(values: flags.FlagValues, source_path: str, target_path: str) -> int:
+    target = Location.of(target_path)
+    suffixed = target.name.endswith(".safetensors")
+    form = values.format or ("safetensors" if suffixed else "pickle")
+    if suffixed and form != "safetensors":
+        raise UsageError(f"--format={form} writes a folder, so {target.name} is a misleading name.")
+    dtype = _floating_dtype(values.cast) if values.cast else None
+
+    def read(source: Source) -> tuple[Any, list[Array], bool]:
+        root = _chosen(source.root, values.fields, source.label) if values.fields else source.root
+        root = _storable(root, ())
+        tree, written = _values(
+            root, reading.array_reader(dataclasses.replace(source, root=root)), dtype
+        )
+        return tree, written, source.is_state and not values.fields
+
+    tree, written, is_state = reading.with_chosen_source(source_path, values, read)
+    with working("Writing"):
+        if form == "safetensors":
+            functions.export_safetensors(target, tree)
+        elif not is_state:
+            functions.save(target.path, tree, backend=form)
+        elif target.is_file() or target.names():
+            raise CheckpointError(f"{target} is not empty. A run is exported into a new folder.")
+        else:
+            Checkpoint(target.path, backend=form).save(State(**tree))
+    nbytes = sum(array.nbytes for array in written)
+    if values.json:
+        print_json({"path": target.path, "format": form, "arrays": len(written), "nbytes": nbytes})
+    else:
+        say(f"Wrote {count(len(written), 'array')}, {size_text(nbytes)}, to {target} as {form}.")
+    return 0
+
+
+def _floating_dtype(name: str) -> np.dtype[Any]:
+    try:
+        if jnp.issubdtype(dtype := dtype_from_name(name), jnp.floating):
+            return dtype
+    except ValueError:
+        pass
+    raise UsageError(f"--cast takes a floating dtype, such as bfloat16 or float32, not {name!r}.")
+
+
+def _chosen(node: Node, fields: list[str], label: str) -> Node:
+    """Returns `node` with only the given paths, each still under its own name."""
+    children = node.children if isinstance(node, Branch) else {}
+    kept: dict[Any, Node] = {}
+    unmatched = set(fields)
+    for key, child in children.items():
+        below = [field for field in fields if field.startswith(f"{key}/")]
+        # A key may have slashes of its own, as Haiku's do.
+        whole = [field for field in fields if f"{key}/".startswith(f"{field}/")]
+        unmatched -= {*below, *whole}
+        if whole:
+            kept[key] = child
+        elif below and not any(str(other) in below for other in children):
+            kept[key] = _chosen(child, [field.removeprefix(f"{key}/") for field in below], label)
+    if unmatched:
+        field = min(unmatched)
+        raise NotFoundError(f"{label} has no {field!r}. {choices(field, map(str, children))}")
+    return Branch("dict", kept)
+
+
+def _storable(node: Node, path: Path) -> Node:
+    """Returns `node` with text in place of the odd objects that a PyTorch file may hold."""
+    if isinstance(node, Branch):
+        children = {key: _storable(child, (*path, key)) for key, child in node.children.items()}
+        return dataclasses.replace(node, children=children)
+    if isinstance(node, Constant) and isinstance(
+        node.value, set | frozenset | range | slice | np.dtype
+    ):
+        complain(
+            f"warning: {path_name(path)} is a {type(node.value).__name__}, and is stored as text."
+        )
+        return Constant(repr(node.value))
+    return node
+
+
+def _values(
+    root: Node, read: Callable[[Array], HostArray], dtype: np.dtype[Any] | None
+) -> tuple[Any, list[Array]]:
+    """Returns the live tree, and the arrays in it as they will be written."""
+    data, targets = {}, {}
+    for path, node in track([*leaves(root)], "Reading"):
+        if not isinstance(node, Array):
+            continue
+        data[node] = read(node)
+        if dtype is not None and jnp.issubdtype(node.stored_dtype, jnp.floating):
+            with np.errstate(over="ignore"):
+                cast = data[node].astype(dtype)
+            if lost := np.count_nonzero(np.isfinite(data[node]) & ~np.isfinite(cast)):
+                raise CheckpointError(
+                    f"{path_name(path)} has {count(int(lost), 'value')} too large for {dtype}."
+                )
+            data[node], targets[node] = (
+                cast,
+                dataclasses.replace(node, dtype=dtype.name, origin=None),
+            )
+    return assemble(root, data, targets), [targets.get(node, node) for node in arrays(root)]

@@ -1,0 +1,84 @@
+"""Lists a run's saves, with the best and the latest marked."""
+
+import dataclasses
+import datetime
+from typing import Any
+
+from absl import flags
+
+from jaxckpt._checkpoint.description import size_text
+from jaxckpt._checkpoint.info import SaveInfo
+from jaxckpt._checkpoint.keep import ranked
+from jaxckpt._checkpoint.run import Run
+from jaxckpt._checkpoint.sources import existing
+from jaxckpt._cli.output import number_text, print_json, print_table
+from jaxckpt._errors import CheckpointError
+from jaxckpt._formats.steps import Step, steps_in
+
+USAGE = "ls RUN"
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    pass
+
+
+def run(values: flags.FlagValues, path: str) -> int:
+    found = Run(existing(path), trusted=values.trusted)
+    if found.root.is_file():
+        raise CheckpointError(f"{found.root} is a file, not a run. Try jaxckpt show.")
+    rows = _saves(found) or [_row(_step_info(step)) for step in steps_in(found.root)]
+    if not rows:
+        raise found.not_found()
+    rows[-1]["latest"] = True
+    if values.json:
+        print_json(rows)
+        return 0
+    metrics = list(dict.fromkeys(name for row in rows for name in row["metrics"]))
+    print_table(
+        ["step", "epoch", *metrics, "size", "backend", "saved", ""],
+        [_cells(row, metrics) for row in rows],
+        numeric=["step", "epoch", *metrics, "size"],
+    )
+    return 0
+
+
+def _row(info: SaveInfo, **marks: bool) -> dict[str, Any]:
+    unmarked = dict.fromkeys(("latest", "best", "protected", "damaged"), False)
+    return {**dataclasses.asdict(info), **unmarked, **marks}
+
+
+def _saves(found: Run) -> list[dict[str, Any]]:
+    summaries, keep = found.summaries(), found.stored_keep()
+    best = ranked([summary.info for summary in summaries.values()], keep)[:1] if keep else []
+    protected = list(summaries.values())[-1].protected if summaries else ()
+    rows = []
+    for save in found.saves():
+        if save in summaries:
+            info = summaries[save].info
+            rows.append(_row(info, best=info in best, protected=save.folder.name in protected))
+        else:
+            number = save.commit.number if save.commit else 0
+            info = SaveInfo(number, None, {}, None, save.folder.path, save.folder.modified(), 0, "")
+            rows.append(_row(info, damaged=True))
+    return rows
+
+
+def _step_info(step: Step) -> SaveInfo:
+    """Describes a checkpoint of another program's, with its size on disk."""
+    place = step.place
+    files = [place / name for name, is_folder in place.walk() if not is_folder] or [place]
+    size, backend = sum(file.size() for file in files), "orbax" if place.is_folder() else "msgpack"
+    number: Any = step.number
+    return SaveInfo(number, None, step.metrics(), None, place.path, place.modified(), size, backend)
+
+
+def _cells(row: dict[str, Any], metrics: list[str]) -> list[object]:
+    return [
+        row["step"],
+        row["epoch"],
+        *(number_text(row["metrics"].get(name)) for name in metrics),
+        None if row["damaged"] else size_text(row["nbytes"]),
+        row["backend"],
+        f"{datetime.datetime.fromtimestamp(row['time']):%Y-%m-%d %H:%M:%S}",
+        ", ".join(mark for mark in ("best", "latest", "protected", "damaged") if row[mark]),
+    ]

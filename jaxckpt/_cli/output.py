@@ -1,0 +1,83 @@
+"""Tables, JSON and progress bars. Text from files is never taken for markup or escape codes."""
+
+import contextlib
+import json
+import math
+import sys
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from rich import box, progress
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+_T = TypeVar("_T")
+
+
+class UsageError(Exception):
+    """The command line itself is wrong."""
+
+
+def printable(text: object) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def say(line: str) -> None:
+    print(printable(line))
+
+
+def complain(message: str) -> None:
+    print("jaxckpt:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+
+
+def print_table(
+    header: Sequence[str], rows: Iterable[Sequence[object]], *, numeric: Collection[str] = ()
+) -> None:
+    columns = [
+        Column(
+            Text(printable(name)), justify="right" if name in numeric else "left", overflow="fold"
+        )
+        for name in header
+    ]
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text("" if cell is None else printable(cell)) for cell in row))
+    # In a pipe, a row stays on one line.
+    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+
+
+def print_json(data: Any) -> None:
+    print(json.dumps(_strict(data), indent=2, default=str))
+
+
+def _strict(data: Any) -> Any:
+    """JSON has no NaN or infinity, so they become text."""
+    if isinstance(data, dict):
+        return {str(key): _strict(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [_strict(item) for item in data]
+    return str(data) if isinstance(data, float) and not math.isfinite(data) else data
+
+
+def number_text(value: object) -> object:
+    return f"{value:.5g}" if isinstance(value, float) else value
+
+
+def _progress() -> progress.Progress:
+    console = Console(stderr=True)
+    return progress.Progress(console=console, transient=True, disable=not console.is_terminal)
+
+
+def track(items: Sequence[_T], doing: str) -> Iterator[_T]:
+    """Yields `items` under a progress bar, which shows on a terminal only."""
+    with _progress() as bar:
+        yield from bar.track(items, description=doing)
+
+
+@contextlib.contextmanager
+def working(doing: str) -> Iterator[None]:
+    """Shows a bar for work of unknown length."""
+    with _progress() as bar:
+        bar.add_task(doing, total=None)
+        yield

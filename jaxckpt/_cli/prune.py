@@ -1,0 +1,66 @@
+"""Deletes the saves that the run's policy does not keep, and the remains of killed ones.
+
+The flags change the stored policy for this call only. The last save of an earlier run in the same
+folder, which training spares, is not spared here.
+"""
+
+import dataclasses
+
+from absl import flags
+
+from jaxckpt._checkpoint.description import size_text
+from jaxckpt._checkpoint.keep import Keep, ranked
+from jaxckpt._checkpoint.run import Run, delete_if_sound
+from jaxckpt._checkpoint.sources import existing
+from jaxckpt._cli.output import print_json, say, track
+from jaxckpt._errors import CheckpointError, count
+from jaxckpt._storage import commit
+
+USAGE = "prune RUN"
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    flags.DEFINE_bool(
+        "dry_run", False, "Say what would go, and delete nothing.", flag_values=values
+    )
+    flags.DEFINE_alias("dry-run", "dry_run", flag_values=values)
+    flags.DEFINE_integer("last", None, "Keep this many of the newest.", flag_values=values)
+    flags.DEFINE_integer("best", None, "Keep this many of the best.", flag_values=values)
+    flags.DEFINE_string("metric", None, "The metric that says which are best.", flag_values=values)
+    flags.DEFINE_enum("mode", None, ["min", "max"], "Which end is best.", flag_values=values)
+    flags.DEFINE_integer("every", None, "Keep the multiples of this number.", flag_values=values)
+
+
+def run(values: flags.FlagValues, path: str) -> int:
+    found = Run(existing(path), trusted=values.trusted)
+    if not found.saves():
+        raise found.not_found()
+    given = {field.name: values[field.name].value for field in dataclasses.fields(Keep)}
+    changes = {name: value for name, value in given.items() if value is not None}
+    keep = dataclasses.replace(found.stored_keep() or Keep(), **changes)
+    infos = {save: summary.info for save, summary in found.summaries().items()}
+    if values.metric and not ranked(list(infos.values()), keep):
+        raise CheckpointError(f"No save in {found.root} has a value for {keep.metric!r}.")
+    doomed = [save for save in found.expired(keep) if not save.folder.is_link()]
+    if doomed:
+        # A sound old save must not go in favour of a damaged new one.
+        for save in track(
+            [save for save in infos if save.commit and save not in doomed], "Verifying"
+        ):
+            save.verify()
+    if not values.dry_run:
+        commit.sweep(found.root)
+        for save in track(doomed, "Deleting"):
+            delete_if_sound(save)
+    if values.json:
+        deleted = [{"step": infos[save].step, "path": save.folder.path} for save in doomed]
+        print_json(
+            {"dry_run": values.dry_run, "keep": dataclasses.asdict(keep), "deleted": deleted}
+        )
+        return 0
+    verb = "Would delete" if values.dry_run else "Deleted"
+    for save in doomed:
+        say(f"{verb} {save.folder}")
+    nbytes = sum(infos[save].nbytes for save in doomed)
+    say(f"{verb} {count(len(doomed), 'save')}, {size_text(nbytes)}, under {keep}.")
+    return 0

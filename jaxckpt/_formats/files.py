@@ -1,0 +1,101 @@
+"""Opens one file of any format that jaxckpt reads."""
+
+import dataclasses
+
+from jaxckpt._errors import CheckpointError, CorruptError
+from jaxckpt._formats import kinds, npz, torch_file
+from jaxckpt._formats.msgpack_file import read_msgpack
+from jaxckpt._formats.parsing import MAX_HEADER, parsing, read_json
+from jaxckpt._formats.pickle_parser import parse
+from jaxckpt._formats.pickles import read_pickle
+from jaxckpt._formats.safetensors_file import safetensors_source
+from jaxckpt._formats.source import Source
+from jaxckpt._formats.torch_pickle import names_torch
+from jaxckpt._formats.zips import Archive
+from jaxckpt._storage.location import Location, Reader
+from jaxckpt._tree.nodes import Branch
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """How to treat what a pickle names and the allow-list lacks.
+
+    Attributes:
+        trusted: Run it. This never applies to a PyTorch file.
+        placeholders: Take any pickle for a PyTorch file, which has placeholders in its place.
+    """
+
+    trusted: bool = False
+    placeholders: bool = False
+
+
+def open_file(file: Location, options: Options, *, may_be_index: bool = True) -> Source:
+    if not file.is_regular():
+        raise CheckpointError(f"{file} is a pipe or a device, not a file.")
+    reader, label = file.open(), str(file)
+    head = reader.read(0, kinds.HEAD)
+    match kinds.of_head(head):
+        case "safetensors":
+            return safetensors_source(reader)
+        case "zip":
+            return Source.of(_zip(Archive(reader), options), label)
+        case "npy":
+            return Source.of(npz.read_npy(reader, trusted=options.trusted), label)
+        case "old torch":
+            return Source.of(torch_file.read_legacy(reader), label)
+        case "msgpack":
+            return Source.of(read_msgpack(reader), label)
+        case "pickle":
+            return Source.of(_pickle(reader, options), label)
+        case "json" if may_be_index and reader.size <= MAX_HEADER:
+            index = read_json(file)
+            if "weight_map" in index:
+                return _shards(file, index["weight_map"], options)
+    if mistake := kinds.known_mistake(file, head):
+        raise mistake
+    try:
+        # Protocols 0 and 1 have no signature.
+        if parse(reader).end < reader.size - 2:
+            raise CorruptError("There is more after the pickle.")
+    except CorruptError as error:
+        if head.startswith((b"(dp", b"(lp", b"}q", b"]q", b"cnumpy", b"ccopy_reg")):
+            raise
+        raise kinds.unknown_format(file, head) from error
+    return Source.of(_pickle(reader, options), label)
+
+
+def _zip(archive: Archive, options: Options) -> object:
+    if (prefix := torch_file.zip_prefix(archive)) is not None:
+        return torch_file.read_zip(archive, prefix)
+    if others := [name for name in archive.entries if not name.endswith(".npy")]:
+        raise CheckpointError(
+            f"{archive.reader.location} is a zip archive of other files, such as {others[0]}. "
+            "Unpack it first."
+        )
+    return npz.read_npz(archive, trusted=options.trusted)
+
+
+def _pickle(reader: Reader, options: Options) -> object:
+    parsed = parse(reader)
+    if options.placeholders or names_torch(parsed.globals):
+        return torch_file.read_plain_pickle(reader, parsed)
+    return read_pickle(reader, trusted=options.trusted, parsed=parsed)
+
+
+def _shards(index: Location, weight_map: dict[str, str], options: Options) -> Source:
+    """Joins the files that a Hugging Face index lists."""
+    with parsing(index, "index of shards"):
+        shards = {}
+        for name in dict.fromkeys(weight_map.values()):
+            if {"", ".."} & set(name.split("/")):
+                raise ValueError(f"the shard {name!r} lies outside its folder")
+            if not (shard := index.parent / name).exists():
+                raise CorruptError(f"{shard} is missing, though {index.name} lists it.")
+            root = open_file(shard, options, may_be_index=False).root
+            shards[name] = root.children if isinstance(root, Branch) else {}
+        for tensor, name in weight_map.items():
+            if tensor not in shards[name]:
+                raise CorruptError(
+                    f"{index.parent / name} lacks {tensor}, which {index.name} lists."
+                )
+        return Source.of({t: shards[name][t] for t, name in weight_map.items()}, str(index.parent))

@@ -1,0 +1,91 @@
+"""Opens a folder that another program wrote, and says what such a folder holds."""
+
+import contextlib
+import re
+
+from jaxckpt._errors import CheckpointError, NotFoundError
+from jaxckpt._formats import kinds, steps
+from jaxckpt._formats.files import Options, open_file
+from jaxckpt._formats.source import Source
+from jaxckpt._storage.location import Location
+
+HUB_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "diffusion_pytorch_model.safetensors",
+    "diffusion_pytorch_model.safetensors.index.json",
+    "adapter_model.safetensors",
+    "flax_model.msgpack",
+)
+"""The names that Hugging Face gives a model's weights, best first."""
+
+_SHARD = re.compile(r"-\d+-of-\d+\.")
+_NAMED_LIKE_WEIGHTS = re.compile(r"ckpt|checkpoint|model|param|state|weight|epoch|step", re.I)
+_SUFFIXES = (".pt", ".pth", ".pyth", ".ckpt", ".pth.tar", ".safetensors", ".msgpack")
+_MOST_FILES_LOOKED_AT = 1000
+
+
+def open_folder(folder: Location, options: Options) -> Source:
+    names = folder.names()
+    for name in HUB_FILES:
+        if name in names:
+            return open_file(folder / name, options)
+    if found := steps.steps_in(folder):
+        step = steps.latest_step(folder, found)
+        return Source.of(step.read(), str(step.place))
+    if steps.is_orbax(folder):
+        return Source.of(steps.read_orbax(folder), str(folder))
+    files = [name for name in names if name.endswith(".index.json")] or _weight_files(folder)
+    if len(files) == 1 and not _SHARD.search(files[0]):
+        return open_file(folder / files[0], options)
+    if files:
+        shards = all(_SHARD.search(name) for name in files)
+        what = "shards without their index file" if shards else "several checkpoints"
+        raise CheckpointError(f"{folder} holds {what}. Give the path of one: {_some(files)}.")
+    if not names:
+        raise NotFoundError(f"{folder} is an empty folder.")
+    raise NotFoundError(f"There is no checkpoint in {folder}. It holds {_some(names)}.")
+
+
+def foreign_checkpoints(folder: Location) -> str | None:
+    """Says what checkpoints of other programs lie in `folder`, if any do."""
+    # A run may share its folder with anything, readable or not.
+    with contextlib.suppress(PermissionError):
+        if found := steps.steps_in(folder):
+            maker = "Orbax" if found[-1].place.is_folder() else "Flax msgpack"
+            return f"{maker} checkpoints ({_some([step.place.name for step in reversed(found)])})"
+        if steps.is_orbax(folder):
+            return "an Orbax checkpoint"
+    files = _weight_files(folder)
+    return f"checkpoint files of another program ({_some(files)})" if files else None
+
+
+def _weight_files(folder: Location) -> list[str]:
+    names = [name for name in folder.names() if not name.startswith(".")]
+    names.sort(key=lambda name: not (name.endswith(_SUFFIXES) or _NAMED_LIKE_WEIGHTS.search(name)))
+    found = []
+    for name in names[:_MOST_FILES_LOOKED_AT]:
+        with contextlib.suppress(PermissionError):
+            if _holds_weights(folder / name):
+                found.append(name)
+    return found
+
+
+def _holds_weights(file: Location) -> bool:
+    if file.name.endswith(_SUFFIXES):
+        return file.is_regular()
+    kind = kinds.of(file)
+    if kind in ("safetensors", "old torch"):
+        return True
+    if kind == "zip" and b"/data.pkl" in file.read_bytes(kinds.HEAD):
+        return True
+    # These formats hold data sets and predictions as often as weights.
+    return kind in ("zip", "npy", "pickle", "msgpack") and bool(
+        _NAMED_LIKE_WEIGHTS.search(file.name)
+    )
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")

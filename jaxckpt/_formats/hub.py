@@ -1,0 +1,55 @@
+"""Hugging Face Hub ids: `hf://org/name[@revision][/file]`."""
+
+import re
+
+from jaxckpt._errors import CheckpointError, NotFoundError
+from jaxckpt._formats.folders import HUB_FILES
+from jaxckpt._formats.parsing import parsing, read_json
+from jaxckpt._storage.location import Location
+
+_ID = re.compile(r"hf://(?P<repo>[\w.-]+(/[\w.-]+)?)(@(?P<revision>[^/]+))?(/(?P<file>.+)|/)?")
+
+
+def is_hub_id(path: object) -> bool:
+    return isinstance(path, str) and path.startswith("hf://")
+
+
+def download(hub_id: str) -> Location:
+    """Returns the weights file, or the index of its shards, in the Hub's local cache."""
+    if (match := _ID.fullmatch(hub_id)) is None:
+        raise CheckpointError(f"{hub_id} is not of the form hf://org/name[@revision][/file].")
+    try:
+        from huggingface_hub import errors, hf_hub_download
+    except ImportError:
+        raise CheckpointError(
+            f'Reading {hub_id} needs the "hub" extra of jaxckpt: pip install huggingface_hub'
+        ) from None
+
+    def fetch(name: str) -> Location:
+        return Location.of(hf_hub_download(match["repo"], name, revision=match["revision"]))
+
+    names, unreachable = [match["file"]] if match["file"] else HUB_FILES, None
+    for name in names:
+        try:
+            file = fetch(name)
+        except errors.LocalEntryNotFoundError as error:
+            # With no network, a later name may still be in the cache.
+            unreachable = error
+            continue
+        except errors.EntryNotFoundError:
+            continue
+        except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError) as error:
+            raise NotFoundError(
+                f"{hub_id} does not exist, or needs you to log in to Hugging Face."
+            ) from error
+        if name.endswith(".index.json"):
+            with parsing(file, "index of shards"):
+                shards = sorted(set(read_json(file)["weight_map"].values()))
+            for shard in shards:
+                fetch(name[: name.rfind("/") + 1] + shard)
+        return file
+    if unreachable is not None:
+        raise ConnectionError(f"Cannot fetch {hub_id}: {unreachable}") from unreachable
+    raise NotFoundError(
+        f"{hub_id} has none of {', '.join(names)}. Name its file: hf://{match['repo']}/<file>."
+    )

@@ -1,0 +1,85 @@
+"""Tells what a file is from its first bytes."""
+
+import codecs
+import pickle
+from typing import Literal, TypeAlias
+
+from jaxckpt._errors import CheckpointError, CorruptError
+from jaxckpt._formats.torch_file import MAGIC
+from jaxckpt._storage.location import Location
+
+Kind: TypeAlias = Literal["zip", "npy", "safetensors", "old torch", "pickle", "msgpack", "json"]
+
+HEAD = 1024
+_TORCH_STARTS = tuple(pickle.dumps(MAGIC, protocol) for protocol in range(6))
+_MSGPACK_STARTS = {*range(0x81, 0xA0), 0xC7, 0xC8, 0xC9, 0xD8, *range(0xDC, 0xE0)}
+_OTHER_FORMATS = {
+    b"\x1f\x8b": "a gzip file. Unpack it first",
+    b"BZh": "a bzip2 file. Unpack it first",
+    b"\xfd7zXZ": "an xz file. Unpack it first",
+    b"\x28\xb5\x2f\xfd": "a zstd file. Unpack it first",
+    b"\x89HDF": "an HDF5 file, which jaxckpt does not read",
+    b"\x89PNG": "a PNG image, not a checkpoint",
+    b"GGUF": "a GGUF file, which jaxckpt does not read",
+}
+
+
+def of(file: Location) -> Kind | None:
+    return of_head(file.read_bytes(HEAD)) if file.is_regular() else None
+
+
+def of_head(head: bytes) -> Kind | None:
+    # A safetensors file opens with a length, whose low bytes can look like anything below.
+    if head[8:9] == b"{" and head[5:8] == bytes(3) and not head.startswith(b"\x80\x04\x95"):
+        return "safetensors"
+    if not head or head.startswith(tuple(_OTHER_FORMATS)) or head[257:262] == b"ustar":
+        return None
+    if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        return "zip"
+    if head.startswith(b"\x93NUMPY"):
+        return "npy"
+    if head.startswith(_TORCH_STARTS):
+        return "old torch"
+    if head[0] == 0x80:
+        return "pickle" if head[1:] else "msgpack"
+    if head[0] in _MSGPACK_STARTS:
+        return "msgpack"
+    return "json" if _text(head).startswith("{") else None
+
+
+def _text(head: bytes) -> str:
+    wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return head.decode("utf-16" if wide else "utf-8-sig", errors="replace").lstrip()
+
+
+def known_mistake(file: Location, head: bytes) -> CheckpointError | None:
+    """Returns the error for a file that is plainly something other than a checkpoint."""
+    text = _text(head)
+    if not head:
+        return CorruptError(f"{file} is empty.")
+    if not any(head):
+        return CorruptError(
+            f"{file} starts with zeros only, as a download that never finished does."
+        )
+    if text.startswith("version https://git-lfs"):
+        return CorruptError(
+            f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull`."
+        )
+    if text.startswith("<") and text[1:2] != "\ufffd" and "\0" not in text:
+        return CorruptError(
+            f"{file} is an HTML or XML page, not a checkpoint: probably the error or login page "
+            "that a download gave."
+        )
+    if head[257:262] == b"ustar":
+        return CheckpointError(f"{file} is a tar archive. Unpack it first.")
+    for start, name in _OTHER_FORMATS.items():
+        if head.startswith(start):
+            return CheckpointError(f"{file} is {name}.")
+    return None
+
+
+def unknown_format(file: Location, head: bytes) -> CheckpointError:
+    return CorruptError(
+        f"{file} is in no format that jaxckpt reads (pickle, PyTorch, safetensors, Flax msgpack, "
+        f".npz, .npy). It starts with {head[:60]!r}."
+    )

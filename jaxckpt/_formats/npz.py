@@ -1,0 +1,68 @@
+"""NumPy's `.npy` and `.npz`."""
+
+import io
+import math
+import tokenize
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxckpt._errors import CheckpointError
+from jaxckpt._formats.lazy import MemoryReader, checked_shape, fill_from, lazy_array
+from jaxckpt._formats.parsing import cut_short, parsing
+from jaxckpt._formats.pickles import read_pickle
+from jaxckpt._formats.zips import Archive, Member
+from jaxckpt._storage.location import Location, Reader
+from jaxckpt._tree.dtypes import EXTENDED, HostArray, aligned_empty, as_bytes, dtype_name
+
+# NumPy itself refuses a longer header than 10,000 bytes.
+_HEADER_BYTES = 10_016
+
+
+def read_npy(reader: Reader, *, trusted: bool) -> Any:
+    return _array(reader.location, reader, fill_from(reader), trusted)
+
+
+def read_npz(archive: Archive, *, trusted: bool) -> dict[str, Any]:
+    tree = {}
+    for name in archive.entries:
+        member = archive.member(name)
+        where = archive.reader.location / name
+        tree[name.removesuffix(".npy")] = _array(where, member, member.read_into, trusted)
+    return tree
+
+
+def _array(
+    where: Location, file: Reader | Member, fill: Callable[[int, memoryview], None], trusted: bool
+) -> Any:
+    head = file.read(0, _HEADER_BYTES)
+    if len(head) < 10 + int.from_bytes(head[8:10], "little") <= _HEADER_BYTES:
+        raise cut_short(where, "it ends inside its header")
+    header = io.BytesIO(head)
+    with parsing(where, "NumPy file", SyntaxError, tokenize.TokenError):
+        if np.lib.format.read_magic(header) == (1, 0):
+            shape, fortran, dtype = np.lib.format.read_array_header_1_0(header)
+        else:
+            shape, fortran, dtype = np.lib.format.read_array_header_2_0(header)
+        shape, start = checked_shape(shape), header.tell()
+    if dtype.hasobject:
+        # This is how `np.savez(params=tree)` stores a tree.
+        value = read_pickle(MemoryReader(where, file.read(0, file.size)[start:]), trusted=trusted)
+        return value.item() if isinstance(value, np.ndarray) and not value.ndim else value
+    if dtype == np.dtype("V2"):
+        # NumPy writes no name for the types that it lacks. JAX has only one of this width.
+        dtype = EXTENDED["bfloat16"]
+    if dtype_name(dtype) is None:
+        raise CheckpointError(
+            f"{where} has the dtype {dtype}, which does not say what its values are."
+        )
+    if (needed := start + math.prod(shape) * dtype.itemsize) > file.size:
+        raise cut_short(where, f"it has {file.size:,} of {needed:,} bytes")
+
+    def read() -> HostArray:
+        array = aligned_empty(shape[::-1] if fortran else shape, dtype)
+        fill(start, as_bytes(array).data)
+        return array.T if fortran else array
+
+    return lazy_array(shape, dtype, read)

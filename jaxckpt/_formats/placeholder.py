@@ -1,0 +1,37 @@
+"""What stands in for an object that a PyTorch file holds and jaxckpt will not build."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(repr=False)
+class Placeholder:
+    """An inert record of an object. Its stored attributes can be read as attributes of this.
+
+    Attributes:
+        placeholder_for: The class or function that the file names, such as `argparse.Namespace`.
+        fields: Its attributes. Any arguments, items or other state are `_args`, `_items`, `_state`.
+    """
+
+    placeholder_for: str
+    fields: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __getattr__(self, name: str) -> Any:
+        # A file must not be able to supply a protocol, such as `__array_interface__`.
+        if not name.startswith("__") and name in vars(self).get("fields", ()):
+            return self.fields[name]
+        raise AttributeError(f"This placeholder has no attribute {name!r}.")
+
+    def __repr__(self) -> str:
+        return f"<placeholder for {self.placeholder_for}({', '.join(self.fields)})>"
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
+        children = [(jax.tree_util.GetAttrKey(name), item) for name, item in self.fields.items()]
+        return children, (self.placeholder_for, tuple(self.fields))
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, children: Any) -> "Placeholder":
+        return cls(static[0], dict(zip(static[1], children, strict=True)))

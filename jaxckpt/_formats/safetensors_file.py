@@ -1,0 +1,158 @@
+"""safetensors: reading any file, and exporting a tree that reads back as the same tree.
+
+The `safetensors` library is not used for either. Its NumPy reader lacks bfloat16 and the float8s,
+and its writer neither syncs nor reports a full disk as an `OSError`.
+"""
+
+import dataclasses
+import functools
+import json
+import math
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+from jaxckpt._errors import CheckpointError, CorruptError
+from jaxckpt._formats.lazy import checked_shape, lazy_array, read_array
+from jaxckpt._formats.parsing import check_header_size, cut_short, parsing
+from jaxckpt._formats.source import Source, read_origins
+from jaxckpt._storage.checksums import digest
+from jaxckpt._storage.location import Location, Reader
+from jaxckpt._tree import codec
+from jaxckpt._tree.dtypes import HostArray, as_bytes, dtype_from_name
+from jaxckpt._tree.nodes import Array, Branch, Data, Node, arrays, leaves, path_name
+
+_DTYPES = {
+    "BOOL": "bool",
+    **{
+        f"{c}{n}": f"{name}{n}"
+        for c, name in (("U", "uint"), ("I", "int"))
+        for n in (8, 16, 32, 64)
+    },
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
+_CODES = {name: code for code, name in _DTYPES.items()}
+_METADATA, _TREE, _TREE_SUM = "__metadata__", "jaxckpt", "jaxckpt_xxh3"
+_VERSION = 1
+
+
+def _read_tensors(reader: Reader) -> tuple[dict[str, Array], dict[str, str]]:
+    """Returns a file's tensors, not yet read, and its metadata."""
+    where = reader.location
+    with parsing(where, "safetensors file"):
+        (length,) = struct.unpack("<Q", reader.read(0, 8))
+        check_header_size(where, length)
+        if (start := 8 + length) > reader.size:
+            raise cut_short(where, "it ends inside its safetensors header")
+        header = json.loads(reader.read(8, length))
+        metadata = dict(header.pop(_METADATA, None) or {})
+        tensors, position = {}, 0
+        for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            if entry["dtype"] not in _DTYPES:
+                raise CheckpointError(
+                    f"{where}: {name} has the unsupported dtype {entry['dtype']}."
+                )
+            shape, dtype = checked_shape(entry["shape"]), dtype_from_name(_DTYPES[entry["dtype"]])
+            end = position + math.prod(shape) * dtype.itemsize
+            if entry["data_offsets"] != [position, end]:
+                raise ValueError(f"the offsets of {name} do not fit its shape and its neighbours")
+            read = functools.partial(read_array, reader, start + position, shape, dtype)
+            tensors[name], position = lazy_array(shape, dtype, read), end
+        if start + position > reader.size:
+            raise cut_short(where, f"it has {reader.size:,} of {start + position:,} bytes")
+        if start + position < reader.size:
+            raise ValueError("it has bytes after its last tensor")
+    return {name: tensors[name] for name in header}, metadata
+
+
+def is_export(file: Location) -> bool:
+    """Whether `export` wrote this file, even if it has been damaged further on."""
+    start = f'{{"{_METADATA}":{{"{_TREE}":'.encode()
+    return file.is_regular() and file.read_bytes(8 + len(start))[8:] == start
+
+
+def safetensors_source(reader: Reader) -> Source:
+    tensors, metadata = _read_tensors(reader)
+    label = str(reader.location)
+    if _TREE not in metadata and _TREE_SUM not in metadata:
+        return Source.of(tensors, label)
+    with parsing(label, "jaxckpt export"):
+        if digest(metadata[_TREE].encode()) != metadata[_TREE_SUM]:
+            raise CorruptError(f"{label} fails the checksum of its header.")
+        record = json.loads(metadata[_TREE])
+        if record["version"] != _VERSION:
+            raise CheckpointError(f"{label} is in a newer format than this. Upgrade jaxckpt.")
+        root, readers = codec.decode(record["tree"]), {}
+        for node, (name, checksum) in zip(arrays(root), record["tensors"], strict=True):
+            tensor = tensors.pop(name)
+            if (_CODES[tensor.dtype], tensor.shape) != _stored_as(node):
+                raise ValueError(f"{name} has another dtype or shape than it was saved with")
+            readers[node] = functools.partial(
+                _checked, node, tensor, checksum, f"{name} in {label}"
+            )
+        if tensors:
+            raise ValueError(f"{next(iter(tensors))} was added after it was saved")
+    root = _with_origins(root, readers)
+    return Source(label, root, functools.partial(read_origins, root))
+
+
+def _checked(node: Array, tensor: Array, checksum: str, label: str) -> HostArray:
+    data = as_bytes(tensor.origin())
+    if digest(data) != checksum:
+        raise CorruptError(f"{label} fails its checksum.")
+    return data.view(node.stored_dtype).reshape(node.stored_shape)
+
+
+def _with_origins(node: Node, origins: Mapping[Array, Any]) -> Node:
+    if isinstance(node, Branch):
+        children = {key: _with_origins(child, origins) for key, child in node.children.items()}
+        return dataclasses.replace(node, children=children)
+    return dataclasses.replace(node, origin=origins[node]) if isinstance(node, Array) else node
+
+
+def _stored_as(node: Array) -> tuple[str, tuple[int, ...]]:
+    """Returns an array's dtype code and shape in the file: bytes, if the format lacks its dtype."""
+    code = _CODES.get("uint32" if node.kind == "key" else node.dtype)
+    return ("U8", (node.nbytes,)) if code is None else (code, node.stored_shape)
+
+
+def export(file: Location, root: Node, data: Data) -> None:
+    """Replaces `file` with the tree's arrays, named by path. The rest goes in the metadata."""
+    names: dict[Array, str] = {}
+    taken = {_METADATA}
+    for path, leaf in leaves(root):
+        if isinstance(leaf, Array):
+            name = path_name(path).encode(errors="backslashreplace").decode()
+            while name in taken:
+                name += "~"
+            names[leaf] = name
+            taken.add(name)
+    tensors = [[name, digest(as_bytes(data[node]))] for node, name in names.items()]
+    record = json.dumps({"version": _VERSION, "tree": codec.encode(root), "tensors": tensors})
+    header: dict[str, Any] = {_METADATA: {_TREE: record, _TREE_SUM: digest(record.encode())}}
+    # The widest first, so that a reader that maps the file finds each tensor aligned.
+    order, position = sorted(names, key=_width, reverse=True), 0
+    for node in order:
+        code, shape = _stored_as(node)
+        offsets = [position, position := position + node.nbytes]
+        header[names[node]] = {"dtype": code, "shape": shape, "data_offsets": offsets}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    # The library's own limit, which is a little under ours.
+    check_header_size(file, len(text), 100_000_000)
+    file.parent.make_folder()
+    with file.replace() as write:
+        write(struct.pack("<Q", len(text)) + text)
+        for node in order:
+            write(as_bytes(data[node]))
+
+
+def _width(node: Array) -> int:
+    return dtype_from_name(_DTYPES[_stored_as(node)[0]]).itemsize

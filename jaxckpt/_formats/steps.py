@@ -1,0 +1,116 @@
+"""Folders of numbered checkpoints, from an Orbax manager or from `flax.training.checkpoints`."""
+
+import dataclasses
+import re
+from typing import Any
+
+import jax
+
+from jaxckpt._errors import CheckpointError, CorruptError
+from jaxckpt._formats import kinds, orbax_item
+from jaxckpt._formats.msgpack_file import read_msgpack
+from jaxckpt._formats.parsing import parsing, read_json
+from jaxckpt._formats.placeholder import Placeholder
+from jaxckpt._formats.source import Source
+from jaxckpt._storage import commit
+from jaxckpt._storage.location import Location
+
+_NUMBERED = re.compile(r"(|[^.]*?[^\d.])(\d{1,18}(?:\.\d{1,18})?)", re.ASCII)
+_STEP_METADATA = "_CHECKPOINT_METADATA"
+_UNFINISHED = ".orbax-checkpoint-tmp"
+# The names that Orbax gives the item of a step that has only one.
+_SOLE_ITEMS = ("default", "pytree")
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    place: Location
+    prefix: str
+    number: int | float
+
+    def read(self) -> Any:
+        return read_orbax(self.place) if self.place.is_folder() else read_msgpack(self.place.open())
+
+    def metrics(self) -> dict[str, Any]:
+        file = self.place / "metrics" / "metrics"
+        return metrics if file.is_file() and isinstance(metrics := read_json(file), dict) else {}
+
+
+def steps_in(root: Location) -> list[Step]:
+    """Returns the finished checkpoints in `root`, lowest number first."""
+    steps = []
+    for name in root.names():
+        if (match := _NUMBERED.fullmatch(name)) and not commit.is_ours(name):
+            place, (prefix, digits) = root / name, match.groups()
+            # An empty or cut file of Flax's own name is a damaged checkpoint, not something else.
+            named = prefix == "checkpoint_"
+            if is_orbax(place) if place.is_folder() else named or kinds.of(place) == "msgpack":
+                steps.append(Step(place, prefix, float(digits) if "." in digits else int(digits)))
+    return sorted(steps, key=lambda step: step.number)
+
+
+def latest_step(root: Location, steps: list[Step]) -> Step:
+    if len(series := {step.prefix: step for step in steps}) > 1:
+        names = ", ".join(step.place.name for step in series.values())
+        raise CheckpointError(f"{root} holds several series of checkpoints. Give one of: {names}.")
+    return steps[-1]
+
+
+def is_orbax(folder: Location) -> bool:
+    """Whether `folder` is an Orbax item, or a step of items."""
+    names = folder.names()
+    if _STEP_METADATA in names or orbax_item.is_item(folder, names):
+        return True
+    items = [folder / name for name in _item_names(folder) if not _NUMBERED.fullmatch(name)]
+    return any(orbax_item.is_item(item, item.names()) for item in items)
+
+
+def _item_names(folder: Location) -> list[str]:
+    return [
+        name
+        for name in folder.names()
+        if name[0] != "." and _UNFINISHED not in name and not commit.is_ours(name)
+        if (folder / name).is_folder()
+    ]
+
+
+def read_orbax(folder: Location) -> Any:
+    """Returns an item's tree, or a step's items by name."""
+    if _UNFINISHED in folder.name:
+        raise CorruptError(f"{folder} is a save that Orbax did not finish.")
+    names = folder.names()
+    if orbax_item.is_item(folder, names):
+        return orbax_item.read_item(folder)
+    listed = read_json(folder / _STEP_METADATA) if _STEP_METADATA in names else None
+    handlers = listed.get("item_handlers") if isinstance(listed, dict) else None
+    items = _item_names(folder)
+    if (
+        missing := [name for name in handlers if name not in items]
+        if isinstance(handlers, dict)
+        else []
+    ):
+        raise CorruptError(f"{folder} lacks the folder of its item {missing[0]}.")
+    if "metadata" in names and (folder / "metadata").is_file():
+        return read_json(folder / "metadata")
+    if not items:
+        raise CorruptError(f"{folder} is an Orbax checkpoint with no data in it.")
+    if items == ["jax_random_key", "jax_random_key_metadata"]:
+        return _random_key(*(read_orbax(folder / name) for name in items), folder)
+    items = [name for name in items if name != "metrics"] or items
+    if len(items) == 1 and items[0] in _SOLE_ITEMS:
+        return read_orbax(folder / items[0])
+    return {name: _item(folder / name) for name in items}
+
+
+def _random_key(data: Any, metadata: Any, folder: Location) -> Any:
+    with parsing(folder, "Orbax random key"):
+        key = Source.of(data, str(folder)).load()
+        # The generator is not stored. Like Orbax, take the default one.
+        is_data = metadata["typed"] and key.dtype == "uint32"
+        return jax.random.wrap_key_data(key) if is_data else key
+
+
+def _item(folder: Location) -> Any:
+    if not folder.names() or is_orbax(folder) or (folder / "metadata").is_file():
+        return read_orbax(folder)
+    return Placeholder(f"the Orbax item in {folder}")

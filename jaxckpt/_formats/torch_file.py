@@ -1,0 +1,110 @@
+"""PyTorch's two containers: the zip archive, and the run of pickles that came before it."""
+
+import dataclasses
+import functools
+import struct
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from jaxckpt._errors import CheckpointError
+from jaxckpt._formats.lazy import MemoryReader, fill_from
+from jaxckpt._formats.parsing import check_header_size, cut_short, parsing
+from jaxckpt._formats.pickle_parser import Blob, Call, Parsed, parse
+from jaxckpt._formats.torch_pickle import FROM_BYTES, STORAGE_DTYPES, TorchResolver
+from jaxckpt._formats.torch_tensors import Storage
+from jaxckpt._formats.zips import Archive
+from jaxckpt._storage.location import Reader
+from jaxckpt._tree.dtypes import dtype_from_name
+
+MAGIC = 0x1950A86A20F9469CFC6C
+_MAX_PICKLE = 1 << 30
+
+
+def zip_prefix(archive: Archive) -> str | None:
+    """Returns the folder within a PyTorch archive, with its slash; None for any other archive."""
+    found = [name for name in archive.entries if name.rpartition("/")[2] == "data.pkl"]
+    return min(found, key=len).removesuffix("data.pkl") if found else None
+
+
+def read_zip(archive: Archive, prefix: str) -> Any:
+    where = archive.reader.location
+    if f"{prefix}constants.pkl" in archive.entries:
+        raise CheckpointError(
+            f"{where} is a TorchScript archive, a program rather than weights. In PyTorch, "
+            "write its weights with torch.save(torch.jit.load(path).state_dict(), new_path)."
+        )
+    order = f"{prefix}byteorder"
+    written = archive.member(order).read(0, 6) if order in archive.entries else b"little"
+    member = functools.cache(archive.member)
+
+    def storage(resolve: TorchResolver, call: Call) -> Storage:
+        _, cls, key, *_ = call.args[0]
+        data = member(f"{prefix}data/{resolve(key)}")
+        dtype = dtype_from_name(STORAGE_DTYPES[cls.name])
+        return Storage(dtype, data.size, data.read_into, swapped=written != sys.byteorder.encode())
+
+    pickle = member(f"{prefix}data.pkl")
+    check_header_size(where, pickle.size, _MAX_PICKLE)
+    reader = MemoryReader(where, pickle.read(0, pickle.size))
+    return TorchResolver(reader, storage).run(parse(reader))
+
+
+def read_legacy(reader: Reader, start: int = 0, end: int | None = None) -> Any:
+    """Reads five pickles (magic, version, system, the object, storage keys) and the storages."""
+    end = reader.size if end is None else end
+    pickles = []
+    for _ in range(5):
+        pickles.append(parse(reader, start, end))
+        start = pickles[-1].end
+    *_, content, keys = pickles
+    storages: dict[Any, Storage] = {}
+
+    def storage(resolve: TorchResolver, call: Call) -> Any:
+        kind, cls, *rest = call.args[0]
+        if resolve(kind) == "module":
+            # The class of a pickled module, with its source text.
+            return cls
+        key, _, _, *view = resolve(rest)
+        whole = storages[key]
+        if not view or view[0] is None:
+            return whole
+        skipped, nbytes = (n * whole.dtype.itemsize for n in view[0][1:])
+        if skipped < 0 or skipped + nbytes > whole.nbytes:
+            raise ValueError("a view reaches past the end of its storage")
+        return dataclasses.replace(whole, nbytes=nbytes, fill=_shifted(whole.fill, skipped))
+
+    with parsing(reader.location, "PyTorch file"):
+        resolve = TorchResolver(reader, storage)
+        # The data has lengths in elements, so each one's dtype is needed to find the next.
+        classes = {resolve(id_[2]): id_[1] for id_ in content.persistent_ids if len(id_) > 4}
+        for key in resolve.run(keys):
+            dtype = dtype_from_name(STORAGE_DTYPES[classes[key].name])
+            count = struct.unpack("<Q", reader.read(start, 8))[0] if start + 8 <= end else 0
+            storages[key] = Storage(
+                dtype,
+                count * dtype.itemsize,
+                _shifted(fill_from(reader), start + 8),
+                swapped=sys.byteorder != "little",
+            )
+            if (start := start + 8 + count * dtype.itemsize) > end:
+                raise cut_short(reader.location, "it ends inside its tensors")
+    return resolve.run(content)
+
+
+def _shifted(fill: Callable[[int, memoryview], None], by: int) -> Callable[[int, memoryview], None]:
+    return lambda offset, memory: fill(by + offset, memory)
+
+
+def read_plain_pickle(reader: Reader, parsed: Parsed) -> Any:
+    """Reads tensors that `pickle.dump` wrote: each storage is a whole file of the older kind."""
+
+    @functools.cache
+    def storage(resolve: TorchResolver, call: Call) -> Any:
+        if call.function != FROM_BYTES:
+            raise ValueError("it refers to a storage that it does not hold")
+        if isinstance(data := call.args[0], Blob):
+            return read_legacy(reader, data.offset, data.offset + data.size)
+        return read_legacy(MemoryReader(reader.location, resolve(data)))
+
+    return TorchResolver(reader, storage).run(parsed)

@@ -1,0 +1,173 @@
+"""The pickle within a PyTorch file: its tensors, its modules, and placeholders for the rest."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from jaxckpt._errors import UnsafePickleError
+from jaxckpt._formats import pickles
+from jaxckpt._formats.pickle_parser import DICT, PERSISTENT_ID, Call, Global
+from jaxckpt._formats.pickle_resolver import Resolver, Rule
+from jaxckpt._formats.placeholder import Placeholder
+from jaxckpt._formats.source import Unreadable
+from jaxckpt._formats.torch_tensors import Storage, tensor
+from jaxckpt._storage.location import Reader
+from jaxckpt._tree import classes
+from jaxckpt._tree.dtypes import dtype_from_name
+
+STORAGE_DTYPES = {
+    "DoubleStorage": "float64",
+    "FloatStorage": "float32",
+    "HalfStorage": "float16",
+    "BFloat16Storage": "bfloat16",
+    "LongStorage": "int64",
+    "IntStorage": "int32",
+    "ShortStorage": "int16",
+    "CharStorage": "int8",
+    "ByteStorage": "uint8",
+    "BoolStorage": "bool",
+    "ComplexDoubleStorage": "complex128",
+    "ComplexFloatStorage": "complex64",
+    "UntypedStorage": "uint8",
+    "QInt32Storage": "int32",
+    **dict.fromkeys(
+        ("QInt8Storage", "QUInt8Storage", "QUInt4x2Storage", "QUInt2x4Storage"), "uint8"
+    ),
+}
+_UNREADABLE = {
+    "_rebuild_sparse_tensor": "a sparse tensor; save tensor.to_dense()",
+    "_rebuild_sparse_csr_tensor": "a sparse tensor; save tensor.to_dense()",
+    "_rebuild_qtensor": "a quantised tensor; save tensor.dequantize()",
+    "_rebuild_nested_tensor": "a nested tensor; save tensor.unbind()",
+    "_rebuild_meta_tensor_no_storage": "a meta tensor, which has no values",
+    "_rebuild_wrapper_subclass": "a tensor subclass, such as a DTensor; save a plain tensor",
+}
+FROM_BYTES = Global("torch.storage", "_load_from_bytes")
+
+
+class TorchResolver(Resolver):
+    """Resolves a PyTorch pickle. It refuses no global, and builds none that it does not know.
+
+    Args:
+        storage: Returns the `Storage` for a persistent id, or for a storage pickled as bytes.
+    """
+
+    def __init__(self, reader: Reader, storage: Callable[["TorchResolver", Call], Storage]) -> None:
+        self._rules = {**_RULES, PERSISTENT_ID: storage, FROM_BYTES: storage}
+        super().__init__(reader, self._find_rule)
+        self._open: set[Call] = set()
+
+    def _find_rule(self, name: Global) -> Rule | None:
+        return self._rules.get(name) or pickles.find_rule(name)  # type: ignore[return-value]
+
+    def admit(self, names: list[Global]) -> None:
+        pass
+
+    def apply(self, call: Call) -> Any:
+        try:
+            return super().apply(call)
+        except UnsafePickleError:
+            # A known function in a use that no rule covers, such as a structured NumPy array.
+            return Placeholder(_name(call))
+
+    def unknown(self, record: Call | Global) -> Any:
+        if isinstance(record, Global) or record in self._open:
+            return Placeholder(_name(record))
+        if _module_fields(self, record) is not None:
+            return collections.OrderedDict(self._state_dict(record, ""))
+        self._open.add(record)
+        try:
+            return self._object(record)
+        finally:
+            self._open.remove(record)
+
+    def _object(self, call: Call) -> Any:
+        if call.items:
+            # A subclass of dict, such as Lightning's hyper-parameters.
+            return dict(self.pairs(call))
+        state = self(call.state)
+        named = isinstance(state, dict) and all(isinstance(key, str) for key in state)
+        parts = {"_args": self(call.args), "_items": self(call.appended)}
+        fields = {name: part for name, part in parts.items() if part}
+        fields.update(state if named else {} if state is None else {"_state": state})
+        return Placeholder(_name(call), fields)
+
+    def _state_dict(self, module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+        """Yields what `state_dict()` would, and looks at none of the module's other attributes."""
+        if (fields := _module_fields(self, module)) is None:
+            return
+        left_out = self(fields.get("_non_persistent_buffers_set", ()))
+        for group in ("_parameters", "_buffers"):
+            for name, record in self.fields(fields[group]).items():
+                if record is not None and name not in left_out:
+                    yield prefix + name, self(record)
+        for name, child in self.fields(fields["_modules"]).items():
+            with self.deeper():
+                yield from self._state_dict(child, f"{prefix}{name}.")
+
+
+def _name(record: Any) -> str:
+    record = record.function if isinstance(record, Call) else record
+    return str(record) if isinstance(record, Global) else "an object"
+
+
+def _module_fields(resolve: Resolver, record: Any) -> dict[str, Any] | None:
+    """Returns the attributes of a pickled `nn.Module`, or None for anything else."""
+    state = record.state if isinstance(record, Call) else None
+    if not isinstance(state, Call) or state.function != DICT:
+        return None
+    fields = resolve.fields(state)
+    return fields if {"_parameters", "_buffers", "_modules"} <= fields.keys() else None
+
+
+def names_torch(names: list[Global]) -> bool:
+    return any(classes.in_package(name.module, "torch") for name in names)
+
+
+def _tensor(resolve: Resolver, call: Call) -> Any:
+    storage, offset, shape, strides = resolve(call.args[:4])
+    rest = call.args[6:]
+    if call.function.name == "_rebuild_tensor_v3":
+        dtype, *rest = rest  # type: ignore[assignment]
+        try:
+            storage = dataclasses.replace(storage, dtype=dtype_from_name(dtype.name))
+        except ValueError:
+            return Unreadable(f"of dtype torch.{dtype.name}, which NumPy has no match for")
+    return tensor(storage, offset, shape, strides, resolve(rest[0]) if rest else None)
+
+
+def _first_argument(resolve: Resolver, call: Call) -> Any:
+    return resolve(call.args[0])
+
+
+def _subclass(resolve: Resolver, call: Call) -> Any:
+    function, _, args, _ = call.args
+    return resolve(Call(function, args))
+
+
+def _from_device(resolve: Resolver, call: Call) -> Any:
+    """Tensors of XLA and some other devices are stored by value, in a dtype that may be wider."""
+    array, dtype = resolve(call.args[0]), dtype_from_name(call.args[1].name)
+    return dataclasses.replace(array, dtype=dtype.name, origin=lambda: array.origin().astype(dtype))
+
+
+def _unreadable(resolve: Resolver, call: Call) -> Unreadable:
+    return Unreadable(_UNREADABLE[call.function.name])
+
+
+def _in_utils(rule: Rule, *names: str) -> dict[Global, Rule]:
+    return {Global("torch._utils", name): rule for name in names}
+
+
+_RULES: dict[Global, Rule] = {
+    **_in_utils(_tensor, "_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"),
+    **_in_utils(_first_argument, "_rebuild_parameter", "_rebuild_parameter_with_state"),
+    **_in_utils(_from_device, "_rebuild_xla_tensor", "_rebuild_device_tensor_from_numpy"),
+    **_in_utils(_from_device, "_rebuild_device_tensor_from_cpu_tensor"),
+    **_in_utils(_unreadable, *_UNREADABLE),
+    Global("torch._tensor", "_rebuild_from_type"): _subclass,
+    Global("torch._tensor", "_rebuild_from_type_v2"): _subclass,
+    Global("torch.nn.parameter", "Parameter"): _first_argument,
+    Global("torch", "Size"): _first_argument,
+}

@@ -1,0 +1,128 @@
+"""The members of a zip archive, read in place and under their CRCs."""
+
+import contextlib
+import functools
+import struct
+import threading
+import zipfile
+import zlib
+from collections.abc import Iterator
+
+import numpy as np
+
+# Its CRC is four times as fast as zlib's, which would take longer than the reading.
+from zlib_ng import zlib_ng
+
+from jaxckpt._errors import CheckpointError, CorruptError
+from jaxckpt._formats.lazy import fill_from
+from jaxckpt._formats.parsing import cut_short, parsing
+from jaxckpt._storage.location import Reader
+from jaxckpt._storage.threads import in_threads, shares
+
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError)
+_MOST_THAT_DEFLATE_SHRINKS = 1032
+_BLOCK = 1 << 20
+
+
+class Archive:
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+        if b"PK\x05\x06" not in reader.read(max(0, reader.size - 66000), 66000):
+            raise cut_short(reader.location, "it is a zip archive without its closing index")
+        with self.parsing():
+            self.zip = zipfile.ZipFile(reader.stream)
+        self.entries = {
+            entry.filename: entry
+            for entry in self.zip.infolist()
+            # The Finder adds these when it packs a folder.
+            if not entry.is_dir() and not entry.filename.startswith("__MACOSX/")
+        }
+
+    @contextlib.contextmanager
+    def parsing(self) -> Iterator[None]:
+        with parsing(self.reader.location, "zip archive", *_ZIP_ERRORS):
+            yield
+
+    def member(self, name: str) -> "Member":
+        if name not in self.entries:
+            raise CorruptError(f"{self.reader.location} lacks its member {name}.")
+        with self.parsing():
+            return Member(self, self.entries[name])
+
+
+class Member:
+    """One member, whose declared size has been checked against the archive's."""
+
+    def __init__(self, archive: Archive, entry: zipfile.ZipInfo) -> None:
+        self._archive, self._entry, reader = archive, entry, archive.reader
+        self.size = entry.file_size
+        self._stored = entry.compress_type == zipfile.ZIP_STORED
+        if entry.flag_bits & 1 or not (self._stored or entry.compress_type == zipfile.ZIP_DEFLATED):
+            raise CheckpointError(
+                f"{reader.location} is encrypted, or compressed by another method than deflate."
+            )
+        if entry.header_offset < 0:
+            raise ValueError(f"{entry.filename} starts before the archive")
+        signature, *lengths = struct.unpack("<4s22xHH", reader.read(entry.header_offset, 30))
+        self._start = entry.header_offset + 30 + sum(lengths)
+        most = entry.compress_size * (1 if self._stored else _MOST_THAT_DEFLATE_SHRINKS)
+        fits = self._start + entry.compress_size <= reader.size and self.size <= most
+        if signature != b"PK\x03\x04" or not fits:
+            raise ValueError(f"{entry.filename} does not lie where the index says")
+        # PyTorch can be told to leave its CRCs at zero.
+        self._unchecked = self._stored and entry.CRC != 0
+        self._lock = threading.Lock()
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Returns bytes from a header. Only a read of the whole member checks them."""
+        buffer = bytearray(max(0, min(size, self.size - offset)))
+        self.read_into(offset, memoryview(buffer), check=len(buffer) == self.size)
+        return bytes(buffer)
+
+    def read_into(self, offset: int, memory: memoryview, *, check: bool = True) -> None:
+        """Fills `memory` from `offset` on. The first read checks the whole member's CRC."""
+        with self._archive.parsing():
+            if not self._stored:
+                self._inflate_into(offset, memory, check)
+                return
+            with self._lock:
+                if check and self._unchecked:
+                    self._read_and_check(offset, memory)
+                    self._unchecked = False
+                    return
+            self._read_stored(offset, memory)
+
+    def _read_stored(self, offset: int, memory: memoryview) -> None:
+        fill_from(self._archive.reader)(self._start + offset, memory)
+
+    def _read_and_check(self, offset: int, memory: memoryview) -> None:
+        end = offset + memory.nbytes
+
+        def crc_of(start: int, stop: int) -> int:
+            crc = 0
+            for at in range(start, stop, _BLOCK):
+                size = min(_BLOCK, stop - at)
+                wanted = offset <= at < end
+                block = memory[at - offset :][:size] if wanted else np.empty(size, np.uint8).data
+                self._read_stored(at, block)
+                crc = zlib_ng.crc32(block, crc)
+            return crc
+
+        bounds = ((0, offset), (offset, end), (end, self.size))
+        parts = [part for start, stop in bounds if start < stop for part in shares(start, stop)]
+        crcs, crc = in_threads([functools.partial(crc_of, *part) for part in parts]), 0
+        for (start, stop), part_crc in zip(parts, crcs, strict=True):
+            crc = zlib_ng.crc32_combine(crc, part_crc, stop - start)
+        if crc != self._entry.CRC:
+            raise CorruptError(
+                f"{self._archive.reader.location} fails its checksum in {self._entry.filename}."
+            )
+
+    def _inflate_into(self, offset: int, memory: memoryview, check: bool) -> None:
+        with self._archive.zip.open(self._entry) as stream:
+            stream.seek(offset)
+            for at in range(0, memory.nbytes, _BLOCK):
+                memory[at : at + _BLOCK] = stream.read(min(_BLOCK, memory.nbytes - at))
+            # zipfile checks the CRC on reaching the end.
+            for _ in iter(functools.partial(stream.read, _BLOCK), b"") if check else ():
+                pass

@@ -1,0 +1,152 @@
+"""Finds the state dict within a PyTorch file."""
+
+import re
+from collections.abc import Hashable, Iterator, Mapping
+
+from jaxckpt._checkpoint.sources import with_source
+from jaxckpt._errors import CheckpointError, NotFoundError, choices, columns, count
+from jaxckpt._formats.files import Options
+from jaxckpt._formats.source import Source, Unreadable, read_origins, refuse_unreadable
+from jaxckpt._storage.location import PathLike
+from jaxckpt._tree.dtypes import HostArray
+from jaxckpt._tree.nodes import Array, Branch, Constant, Node, Path, arrays
+
+_NOT_WEIGHTS = re.compile(
+    r"(^|_)(optim\w*|opt|sched\w*|scaler|amp|rng|random|callbacks|loops|metrics?|history|results?"
+    r"|hyper_parameters|hparams|args|cfg|config|meta|loss|criterion)($|_)",
+    re.IGNORECASE,
+)
+_PART_OF_A_STATE_DICT = ("_extra_state", "_packed_params")
+
+
+def read_torch(source: PathLike, *, key: str | None = None) -> Mapping[str, HostArray]:
+    """Returns PyTorch weights by name, as NumPy arrays that are read when they are looked up.
+
+    It needs no torch, and runs none of the file's code. The prefixes that DataParallel and
+    `torch.compile` add are removed.
+
+    Args:
+        source: A PyTorch or safetensors file, a Hugging Face folder, or `hf://org/name`.
+        key: Where in the file the weights are, such as `"ema"` or `"state_dict.backbone"`. It is
+            needed only if the file has several sets.
+    """
+    return with_source(source, lambda found: _weights(found, key), Options(placeholders=True))
+
+
+class Weights(Mapping[str, HostArray]):
+    """Tensors by name. Each look-up reads that tensor from the file, and keeps nothing."""
+
+    def __init__(self, label: str, tensors: Mapping[str, Array]) -> None:
+        self._label = label
+        self._tensors = tensors
+
+    def __getitem__(self, name: str) -> HostArray:
+        tensor = self._tensors[name]
+        return read_origins(tensor)[tensor]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __repr__(self) -> str:
+        return f"<{count(len(self), 'tensor')} in {self._label}>"
+
+
+def _weights(source: Source, key: str | None) -> Weights:
+    if any(array.origin is None for array in arrays(source.root)):
+        raise CheckpointError(f"{source.label} is a jaxckpt save. Read it with jaxckpt.load.")
+    start = source.root if key is None else _descend(source.root, key, source.label)
+    candidates = _likeliest(dict(_state_dicts(start, () if key is None else (key,))))
+    if not candidates:
+        where = source.label if key is None else f"{key} in {source.label}"
+        raise NotFoundError(
+            f"{where} holds no dict of tensors. jaxckpt.load gives all that it has."
+        )
+    if len(candidates) > 1:
+        rows = [
+            (f'key="{".".join(map(str, path))}"', count(len(arrays(branch)), "tensor"))
+            for path, branch in candidates.items()
+        ]
+        raise CheckpointError(
+            f"{source.label} has several sets of weights. Pick one:\n{columns(rows)}"
+        )
+    (branch,) = candidates.values()
+    refuse_unreadable(branch, source.label)
+    tensors = {str(name): node for name, node in branch.children.items() if isinstance(node, Array)}
+    return Weights(
+        source.label, dict(zip(_unwrapped(list(tensors)), tensors.values(), strict=True))
+    )
+
+
+def _descend(node: Node, key: str, label: str) -> Node:
+    """Follows a dotted key. Its last part may also be a prefix of the names in a state dict."""
+    children = {str(k): v for k, v in node.children.items()} if isinstance(node, Branch) else {}
+    if key in children:
+        return children[key]
+    for name in sorted(children, key=len, reverse=True):
+        if key.startswith(f"{name}."):
+            return _descend(children[name], key.removeprefix(f"{name}."), label)
+    for names in (list(children), _unwrapped(list(children))):
+        below: dict[Hashable, Node] = {
+            name.removeprefix(f"{key}."): child
+            for name, child in zip(names, children.values(), strict=True)
+            if name.startswith(f"{key}.")
+        }
+        if below:
+            return Branch("dict", below)
+    known = list(dict.fromkeys(name.partition(".")[0] for name in children))
+    raise NotFoundError(f"{label} has nothing under {key!r}. {choices(key, known[:50])}")
+
+
+def _is_tensor(node: Node) -> bool:
+    return isinstance(node, Array) or (
+        isinstance(node, Constant) and isinstance(node.value, Unreadable)
+    )
+
+
+def _state_dicts(node: Node, path: Path) -> Iterator[tuple[Path, Branch]]:
+    """Yields each mapping that holds tensors by name, and no further such mapping."""
+    if not isinstance(node, Branch) or {"state", "param_groups"} <= node.children.keys():
+        return
+    nested = [
+        found
+        for key, child in node.children.items()
+        if not str(key).endswith(_PART_OF_A_STATE_DICT)
+        for found in _state_dicts(child, (*path, key))
+    ]
+    yield from nested
+    own = [
+        key for key, child in node.children.items() if isinstance(key, str) and _is_tensor(child)
+    ]
+    dotted = any("." in key for key in own)
+    if own and (dotted or all(_is_side_matter(at[len(path) :]) for at, _ in nested)):
+        yield path, node
+
+
+def _is_side_matter(path: Path) -> bool:
+    return any(_NOT_WEIGHTS.search(str(key)) for key in path)
+
+
+def _likeliest(candidates: dict[Path, Branch]) -> dict[Path, Branch]:
+    """Drops the sets that are only scalars, then those named for something else, if any is left."""
+    shaped = {
+        path: branch
+        for path, branch in candidates.items()
+        if any(
+            _is_tensor(node) and getattr(node, "shape", True) for node in branch.children.values()
+        )
+    } or candidates
+    return {path: branch for path, branch in shaped.items() if not _is_side_matter(path)} or shaped
+
+
+def _unwrapped(names: list[str]) -> list[str]:
+    """Removes `_orig_mod.` anywhere, and `module.` where every name starts with it."""
+    plain = [re.sub(r"(?<![^.])_orig_mod\.", "", name) for name in names]
+    while plain and all(name.startswith("module.") for name in plain):
+        plain = [name.removeprefix("module.") for name in plain]
+    return plain if len(set(plain)) == len(names) else names
