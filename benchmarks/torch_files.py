@@ -1,4 +1,4 @@
-"""Times reading a 1 GiB PyTorch file against `torch.load`, and measures reading one tensor of it."""
+"""Times reading a 1 GiB PyTorch file against `torch.load`, and weighs reading one tensor."""
 
 import collections
 import functools

@@ -20,6 +20,7 @@ _STEP_METADATA = "_CHECKPOINT_METADATA"
 _UNFINISHED = ".orbax-checkpoint-tmp"
 # The names that Orbax gives the item of a step that has only one.
 _SOLE_ITEMS = ("default", "pytree")
+_KEY_ITEMS = ["jax_random_key", "jax_random_key_metadata"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,15 +95,16 @@ def read_orbax(folder: Location) -> Any:
         return read_json(folder / "metadata")
     if not items:
         raise CorruptError(f"{folder} is an Orbax checkpoint with no data in it.")
-    if items == ["jax_random_key", "jax_random_key_metadata"]:
-        return _random_key(*(read_orbax(folder / name) for name in items), folder)
+    if items == _KEY_ITEMS:
+        return _random_key(folder)
     items = [name for name in items if name != "metrics"] or items
     if len(items) == 1 and items[0] in _SOLE_ITEMS:
         return read_orbax(folder / items[0])
     return {name: _item(folder / name) for name in items}
 
 
-def _random_key(data: Any, metadata: Any, folder: Location) -> Any:
+def _random_key(folder: Location) -> Any:
+    data, metadata = (read_orbax(folder / name) for name in _KEY_ITEMS)
     with parsing(folder, "Orbax random key"):
         key = Source.of(data, str(folder)).load()
         # The generator is not stored. Like Orbax, take the default one.

@@ -21,7 +21,7 @@ from jaxckpt._storage.threads import in_threads, shares
 
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError)
 _MOST_THAT_DEFLATE_SHRINKS = 1032
-_BLOCK = 1 << 20
+_BLOCK = 2 << 20
 
 
 class Archive:

@@ -1,5 +1,6 @@
 """Reading and hashing side by side. Both release the GIL."""
 
+import collections
 import concurrent.futures
 import itertools
 import os
@@ -19,11 +20,27 @@ def in_threads(jobs: Sequence[Callable[[], _T]]) -> list[_T]:
     # A pool takes no work once the interpreter has begun to exit.
     if len(jobs) < 2 or not threading.main_thread().is_alive():
         return [job() for job in jobs]
-    pool = concurrent.futures.ThreadPoolExecutor(_THREADS)
-    try:
-        return list(pool.map(lambda job: job(), jobs))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    results: dict[int, _T] = {}
+    pending = collections.deque(enumerate(jobs))
+
+    def work() -> None:
+        try:
+            while True:
+                try:
+                    index, job = pending.popleft()
+                except IndexError:
+                    return
+                results[index] = job()
+        finally:
+            pending.clear()
+
+    # The calling thread works too: for a few short jobs, handing all of them over costs as much.
+    with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
+        helpers = [pool.submit(work) for _ in range(min(_THREADS, len(jobs)) - 1)]
+        work()
+    for helper in helpers:
+        helper.result()
+    return [results[index] for index in range(len(jobs))]
 
 
 def shares(start: int, stop: int) -> list[tuple[int, int]]:

@@ -12,6 +12,8 @@ HostArray: TypeAlias = np.ndarray[Any, Any]
 
 # JAX on the CPU adopts a buffer with this alignment, and copies any other.
 _ALIGNMENT = 64
+# A large buffer that starts on a huge page is filled without hundreds of small page faults.
+_HUGE_PAGE = 2 << 20
 _PLAIN_NAME = re.compile(r"bool|(u?int|float|complex)\d+|[<>|][biufcSUMm]\d+(\[\w+\])?")
 
 EXTENDED: dict[str, np.dtype[Any]] = {
@@ -54,5 +56,7 @@ def as_bytes(array: HostArray) -> HostArray:
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
     """Returns an uninitialised array that JAX can take without a copy."""
-    buffer = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, buffer, -buffer.ctypes.data % _ALIGNMENT)
+    nbytes = math.prod(shape) * dtype.itemsize
+    alignment = _HUGE_PAGE if nbytes >= 4 * _HUGE_PAGE else _ALIGNMENT
+    buffer = np.empty(nbytes + alignment, np.uint8)
+    return np.ndarray(shape, dtype, buffer, -buffer.ctypes.data % alignment)
