@@ -154,3 +154,14 @@ def test_manifest_that_makes_no_sense_is_damage(run, old, new):
     rewrite_manifest(save_steps(run, [1]).history()[0].path, old, new)
     with pytest.raises(jaxckpt.CorruptError):
         jaxckpt.load(run)
+
+
+def test_one_pickle_of_a_save_is_read_under_its_checksums(run):
+    file = pathlib.Path(save_steps(run, [1]).params_file)
+    readers = (lambda: jaxckpt.load(file), jaxckpt.PickleReader(file.parent, "params").read)
+    for read in readers:
+        assert_same(read(), state_at(1).params)
+    flip(file, file.read_bytes().index(np.float32(1).tobytes()))
+    for read in (*readers, lambda: jaxckpt.verify(file)):
+        with pytest.raises(jaxckpt.CorruptError, match="fails its checksum"):
+            read()

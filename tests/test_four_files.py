@@ -175,3 +175,13 @@ def test_load_predictions_reads_val_whole_or_not_at_all(run):
     jaxckpt.PickleWriter(run, "other_test").write({"scores": 1})
     with pytest.raises(jaxckpt.MismatchError, match="scores"):
         jaxckpt.load_predictions(run, "other")
+
+
+def test_write_clears_what_a_killed_write_left_long_ago(run):
+    run.mkdir()
+    old, recent = (run / f".eval_test.pkl.0000000{n}.partial" for n in (1, 2))
+    for file in (old, recent):
+        file.touch()
+    os.utime(old, (0, 0))
+    jaxckpt.PickleWriter(run, "eval_test").write(1)
+    assert sorted(run.iterdir()) == [recent, run / "eval_test.pkl"]

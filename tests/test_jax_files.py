@@ -164,6 +164,7 @@ def test_restore_or_save_says_what_it_found_in_a_foreign_folder(run, found):
 
 def test_data_logs_and_other_runs_in_the_folder_do_not_block_a_fresh_start(run):
     jaxckpt.PickleWriter(run, "eval_test").write({"logits": np.ones(1)})
+    jaxckpt.PickleWriter(run, "hyperparams").write({"lr": 0.1})
     np.savez(run / "mnist.npz", x=np.ones(1))
     (run / "model.py").write_text("import jax\n")
     jaxckpt.Checkpoint(run / "0", backend="orbax").save()

@@ -6,6 +6,7 @@ import json
 import os
 import pathlib
 import pickle
+import random
 import subprocess
 import tracemalloc
 import zipfile
@@ -16,6 +17,7 @@ import pytest
 from helpers import assert_same, flip, python_command
 
 import jaxckpt
+from jaxckpt._cli import main
 
 torch = pytest.importorskip("torch")
 safetensors_torch = pytest.importorskip("safetensors.torch")
@@ -383,3 +385,54 @@ def test_open_weights_stay_those_of_the_file_that_was_opened(save):
     weights = jaxckpt.read_torch(path := save(WEIGHTS))
     save(Net(1).state_dict(), "next").replace(path)
     assert_same(dict(weights), as_numpy(WEIGHTS))
+
+
+def test_pickled_optimizer_class_keys_and_tangled_objects_do_not_block_the_weights(read, save):
+    model = Net()
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.rand(4, 3)).sum().backward()
+    optimizer.step()
+    parts = [argparse.Namespace() for _ in range(25)]
+    for part in parts:
+        part.others = parts
+    saved = {
+        "model": model,
+        "optimizer": optimizer,
+        "callbacks": {Runs: {"best": 1}},
+        "frozen": {model.head.weight},
+        "trainer": parts[0],
+    }
+    assert_same(read.weights(path := save(saved)), as_numpy(model.state_dict()))
+    loaded = read.load(path)
+    assert loaded["callbacks"] == {"test_torch_files.Runs": {"best": 1}}
+    assert loaded["optimizer"].state["<key 0>"]["step"] == 1
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_pickled_module_with_a_quantised_layer_is_refused(read, save):
+    model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.ao.nn.quantized.Conv2d(1, 1, 1))
+    with pytest.raises(jaxckpt.CheckpointError, match=r"1  is a .*quantized.*Conv2d that packs"):
+        read.weights(save(model))
+
+
+def test_mutated_file_raises_only_jaxckpts_errors(save):
+    rng, refused = random.Random(0), 0
+    sound = (path := save(training_checkpoint("model"))).read_bytes()
+    for _ in range(200):
+        data = bytearray(sound)
+        data[rng.randrange(len(data))] = rng.randrange(256)
+        path.write_bytes(data)
+        try:
+            jaxckpt.load(path)
+        except jaxckpt.CheckpointError:
+            refused += 1
+    assert refused > 50
+
+
+def test_command_shows_and_exports_a_torch_file(read, save, tmp_path, capsys):
+    path = save({"model": WEIGHTS, "args": argparse.Namespace(lr=0.1, tags={"a"})})
+    assert main(["show", str(path)]) == 0
+    assert "<argparse.Namespace>" in capsys.readouterr().out
+    assert main(["export", str(path), str(tmp_path / "out.safetensors")]) == 0
+    assert jaxckpt.load(tmp_path / "out.safetensors")["args"] == {"lr": 0.1, "tags": "{'a'}"}
+    assert_same(read.weights(tmp_path / "out.safetensors"), as_numpy(WEIGHTS))

@@ -17,9 +17,9 @@ from jaxckpt._formats.steps import Step
 from jaxckpt._storage.checksums import read_file
 from jaxckpt._storage.commit import Commit
 from jaxckpt._storage.location import Location
-from jaxckpt._storage.manifest import Manifest
+from jaxckpt._storage.manifest import Manifest, is_in
 from jaxckpt._tree.flatten import flatten
-from jaxckpt._tree.nodes import Branch, arrays, leaves
+from jaxckpt._tree.nodes import Branch, leaves
 
 FOUR_FIELDS = ("params", "model_state", "optimizer_state", "epoch")
 
@@ -121,6 +121,22 @@ class OwnSave(Save):
         return unit == "tree"
 
 
+def source_within_save(file: Location) -> Source | None:
+    """Returns one pickle of a save of ours, read under its checksums. None for any other file."""
+    field = file.name.removesuffix(".pkl")
+    if f"{field}.pkl" != file.name or field not in (*FIELDS, "tree") or not is_in(file.parent):
+        return None
+    if file.name not in Manifest(file.parent).contents().files:
+        return None
+    source = OwnSave(file.parent).source([field])
+    root = (
+        source.root.children[field]
+        if isinstance(source.root, Branch) and source.is_state
+        else source.root
+    )
+    return Source(str(file), root, source.read)
+
+
 @dataclasses.dataclass(frozen=True)
 class FourFiles(Save):
     """`params.pkl`, `model_state.pkl`, `optimizer_state.pkl` and `epoch.pkl`, with no manifest."""
@@ -176,15 +192,15 @@ class ManagerStep(Save):
 
     step: Step
 
-    def _items(self) -> dict[str, Any]:
-        tree = self.step.read()
+    def _items(self, only: Collection[str]) -> dict[str, Any]:
+        tree = self.step.read(only)
         if not isinstance(tree, dict) or not tree or not set(tree) <= set(FIELDS):
             raise MismatchError(f"{self.folder} does not hold the fields of a State.")
         return tree
 
     def fits_a_state(self) -> bool:
         try:
-            self._items()
+            self._items(())
         except MismatchError:
             return False
         except CorruptError:
@@ -196,7 +212,7 @@ class ManagerStep(Save):
         return int(self.step.number)
 
     def summary(self) -> Summary:
-        items = self._items()
+        items = self._items(["epoch"])
         info = SaveInfo(
             step=self.number(),
             epoch=whole_number(Source.of(items.get("epoch"), self.label()).load()),
@@ -204,16 +220,16 @@ class ManagerStep(Save):
             config=None,
             path=self.folder.path,
             time=self.folder.modified(),
-            nbytes=sum(array.nbytes for array in arrays(flatten(items, self.label()))),
+            nbytes=self.step.size_on_disk(),
             backend="orbax",
         )
         return Summary(info)
 
     def source(self, fields: Collection[str] = FIELDS) -> Source:
-        items = {"extras": {}, **self._items()}
+        items = {"extras": {}, **self._items(fields)}
         source = Source.of({field: items.get(field) for field in fields}, self.label())
         return dataclasses.replace(source, is_state=True, step=self.number())
 
     def filled_fields(self) -> set[str]:
-        items = self._items().items()
+        items = self._items(FIELDS).items()
         return {name for name, item in items if any(leaves(flatten(item, self.label())))}

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from jaxckpt._checkpoint import background
 from jaxckpt._checkpoint.run import Run, missing_path
-from jaxckpt._checkpoint.saves import ManagerStep, Save
+from jaxckpt._checkpoint.saves import ManagerStep, Save, source_within_save
 from jaxckpt._formats import hub
 from jaxckpt._formats.files import Options, open_file
 from jaxckpt._formats.folders import open_folder
@@ -36,7 +36,7 @@ def with_source(path: PathLike, read: Callable[[Source], _T], options: Options) 
     """Returns `read` of what `path` holds. In a run it falls back from damage as a restore does."""
     place = existing(path)
     if place.is_file():
-        return read(open_file(place, options))
+        return read(source_within_save(place) or open_file(place, options))
     run = Run(place, trusted=options.trusted)
     if own_saves(run):
         return run.read_latest(lambda save: read(save.source()))

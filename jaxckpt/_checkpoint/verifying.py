@@ -50,5 +50,8 @@ def _read_step(step: Step) -> None:
 
 def _read_each(source: Source) -> None:
     """Reads one array at a time, so that a file need not fit in memory."""
+    if not source.by_array:
+        source.read()
+        return
     for array in arrays(source.root):
         read_origins(array)

@@ -66,8 +66,7 @@ def _saves(found: Run) -> list[dict[str, Any]]:
 def _step_info(step: Step) -> SaveInfo:
     """Describes a checkpoint of another program's, with its size on disk."""
     place = step.place
-    files = [place / name for name, is_folder in place.walk() if not is_folder] or [place]
-    size, backend = sum(file.size() for file in files), "orbax" if place.is_folder() else "msgpack"
+    size, backend = step.size_on_disk(), "orbax" if place.is_folder() else "msgpack"
     number: Any = step.number
     return SaveInfo(number, None, step.metrics(), None, place.path, place.modified(), size, backend)
 

@@ -14,7 +14,7 @@ from jaxckpt._errors import CheckpointError
 from jaxckpt._formats.files import Options
 from jaxckpt._formats.source import Source, read_origins, refuse_unreadable
 from jaxckpt._tree.dtypes import HostArray
-from jaxckpt._tree.nodes import Array, arrays
+from jaxckpt._tree.nodes import Array
 
 _T = TypeVar("_T")
 _CHUNK = 1 << 20
@@ -42,7 +42,7 @@ def with_chosen_source(path: str, values: flags.FlagValues, read: Callable[[Sour
 def array_reader(source: Source) -> Callable[[Array], HostArray]:
     """Returns a function from a leaf to its values. It reads one at a time where it can."""
     refuse_unreadable(source.root, source.label)
-    if all(array.origin is not None for array in arrays(source.root)):
+    if source.by_array:
         return lambda array: read_origins(array)[array]
     with working("Reading"):
         return source.read().__getitem__

@@ -79,12 +79,15 @@ def _holds_weights(file: Location) -> bool:
     kind = kinds.of(file)
     if kind in ("safetensors", "old torch"):
         return True
-    if kind == "zip" and b"/data.pkl" in file.read_bytes(kinds.HEAD):
+    if kind not in ("zip", "npy", "pickle", "msgpack"):
+        return False
+    head = file.read_bytes(1 << 16)
+    if kind == "zip" and b"/data.pkl" in head:
         return True
+    if kind == "pickle" and (b"logits" in head[:64] or not re.search(b"numpy|jax|torch", head)):
+        return False
     # These formats hold data sets and predictions as often as weights.
-    return kind in ("zip", "npy", "pickle", "msgpack") and bool(
-        _NAMED_LIKE_WEIGHTS.search(file.name)
-    )
+    return bool(_NAMED_LIKE_WEIGHTS.search(file.name))
 
 
 def _some(names: list[str]) -> str:

@@ -36,13 +36,20 @@ def is_item(folder: Location, names: Collection[str]) -> bool:
     return "checkpoint" in names and aggregate.is_file() and aggregate.read_bytes(1) >= b"\x80"
 
 
-def read_item(folder: Location) -> Any:
-    """Returns the item's tree, with arrays that may have yet to be read."""
+def read_item(folder: Location, only: Collection[str] | None = None) -> Any:
+    """Returns the item's tree, with arrays that may have yet to be read.
+
+    Args:
+        only: The top-level keys that matter. The others get None, since opening arrays is slow.
+    """
     with parsing(folder, "Orbax checkpoint"):
         item = _Item(folder)
         if (folder / "checkpoint").is_file():
-            return item.filled(read_msgpack((folder / "checkpoint").open()))
-        tree = item.from_metadata()
+            tree = read_msgpack((folder / "checkpoint").open())
+            if only is not None and isinstance(tree, dict):
+                tree = {key: child if key in only else None for key, child in tree.items()}
+            return item.filled(tree)
+        tree = item.from_metadata(only)
         # This is how Orbax stores one bare array.
         return tree["checkpoint"] if list(tree) == ["checkpoint"] and not item.ocdbt else tree
 
@@ -82,7 +89,7 @@ class _Item:
             return self._leaf(node.removeprefix(_PLACEHOLDER))
         return node
 
-    def from_metadata(self) -> Any:
+    def from_metadata(self, only: Collection[str] | None) -> Any:
         root: dict[Any, Any] = {}
         for entry in self._metadata["tree_metadata"].values():
             parts, value = entry["key_metadata"], entry["value_metadata"]
@@ -91,6 +98,9 @@ class _Item:
             keys = [
                 int(p["key"]) if p["key_type"] == _SEQUENCE_KEY else str(p["key"]) for p in parts
             ]
+            if only is not None and keys[0] not in only:
+                root[keys[0]] = None
+                continue
             parent = functools.reduce(lambda node, key: node.setdefault(key, {}), keys[:-1], root)
             if value["value_type"] in _EMPTY:
                 empty = _EMPTY[value["value_type"]]
@@ -142,12 +152,12 @@ class _Item:
             zarr3 = self._metadata.get("use_zarr3", False)
             spec = {"driver": "zarr3" if zarr3 else "zarr", "kvstore": store}
             try:
-                opened = tensorstore.open(spec, read=True, context=self._context).result()
-                # A missing chunk reads as zeros, which is right only if zeros were left unwritten.
+                strict = {**spec, "fill_missing_data_reads": False}
+                opened = tensorstore.open(strict, read=True, context=self._context).result()
+                # A missing chunk is damage, unless the writer left out those that were all zeros.
                 stores_all = self._metadata.get("store_array_data_equal_to_fill_value")
-                if stores_all or opened.fill_value is None:
-                    strict = {**spec, "fill_missing_data_reads": False}
-                    opened = tensorstore.open(strict, read=True, context=self._context).result()
+                if not stores_all and opened.fill_value is not None:
+                    opened = tensorstore.open(spec, read=True, context=self._context).result()
                 return action(opened)
             except ValueError as error:
                 cause = str(error).partition(" [")[0]

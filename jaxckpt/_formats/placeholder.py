@@ -7,7 +7,7 @@ import jax
 
 
 @jax.tree_util.register_pytree_with_keys_class
-@dataclasses.dataclass(repr=False)
+@dataclasses.dataclass(repr=False, eq=False)
 class Placeholder:
     """An inert record of an object. Its stored attributes can be read as attributes of this.
 

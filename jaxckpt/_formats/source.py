@@ -42,6 +42,12 @@ class Source:
 
         return Source(label, root, read, loose=True)
 
+    @property
+    def by_array(self) -> bool:
+        """Whether `read_origins` can read its arrays singly. Our own saves are read by field."""
+        nodes = arrays(self.root)
+        return all(node.origin is not None for node in nodes) if nodes else self.loose
+
     def load(self) -> Any:
         return assemble(self.root, self.read())
 

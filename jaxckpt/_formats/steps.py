@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -29,8 +30,15 @@ class Step:
     prefix: str
     number: int | float
 
-    def read(self) -> Any:
-        return read_orbax(self.place) if self.place.is_folder() else read_msgpack(self.place.open())
+    def read(self, only: Collection[str] | None = None) -> Any:
+        """Returns its tree. With `only`, the other top-level keys may hold None."""
+        if self.place.is_folder():
+            return read_orbax(self.place, only)
+        return read_msgpack(self.place.open())
+
+    def size_on_disk(self) -> int:
+        files = [self.place / name for name, is_folder in self.place.walk() if not is_folder]
+        return sum(file.size() for file in files or [self.place])
 
     def metrics(self) -> dict[str, Any]:
         file = self.place / "metrics" / "metrics"
@@ -75,13 +83,13 @@ def _item_names(folder: Location) -> list[str]:
     ]
 
 
-def read_orbax(folder: Location) -> Any:
+def read_orbax(folder: Location, only: Collection[str] | None = None) -> Any:
     """Returns an item's tree, or a step's items by name."""
     if _UNFINISHED in folder.name:
         raise CorruptError(f"{folder} is a save that Orbax did not finish.")
     names = folder.names()
     if orbax_item.is_item(folder, names):
-        return orbax_item.read_item(folder)
+        return orbax_item.read_item(folder, only)
     listed = read_json(folder / _STEP_METADATA) if _STEP_METADATA in names else None
     handlers = listed.get("item_handlers") if isinstance(listed, dict) else None
     items = _item_names(folder)
@@ -99,8 +107,8 @@ def read_orbax(folder: Location) -> Any:
         return _random_key(folder)
     items = [name for name in items if name != "metrics"] or items
     if len(items) == 1 and items[0] in _SOLE_ITEMS:
-        return read_orbax(folder / items[0])
-    return {name: _item(folder / name) for name in items}
+        return read_orbax(folder / items[0], only)
+    return {name: _item(folder / name) if only is None or name in only else None for name in items}
 
 
 def _random_key(folder: Location) -> Any:

@@ -5,15 +5,18 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from jaxckpt._errors import UnsafePickleError
 from jaxckpt._formats import pickles
-from jaxckpt._formats.pickle_parser import DICT, PERSISTENT_ID, Call, Global
+from jaxckpt._formats.pickle_parser import DICT, FROZENSET, PERSISTENT_ID, SET, Call, Global
 from jaxckpt._formats.pickle_resolver import Resolver, Rule
 from jaxckpt._formats.placeholder import Placeholder
 from jaxckpt._formats.source import Unreadable
 from jaxckpt._formats.torch_tensors import Storage, tensor
 from jaxckpt._storage.location import Reader
 from jaxckpt._tree import classes
+from jaxckpt._tree.constants import is_encodable
 from jaxckpt._tree.dtypes import dtype_from_name
 
 STORAGE_DTYPES = {
@@ -43,6 +46,7 @@ _UNREADABLE = {
     "_rebuild_meta_tensor_no_storage": "a meta tensor, which has no values",
     "_rebuild_wrapper_subclass": "a tensor subclass, such as a DTensor; save a plain tensor",
 }
+_MAX_EXPANSIONS, _MAX_OBJECT_DEPTH = 8, 16
 FROM_BYTES = Global("torch.storage", "_load_from_bytes")
 
 
@@ -57,6 +61,7 @@ class TorchResolver(Resolver):
         self._rules = {**_RULES, PERSISTENT_ID: storage, FROM_BYTES: storage}
         super().__init__(reader, self._find_rule)
         self._open: set[Call] = set()
+        self._expansions: collections.Counter[Call] = collections.Counter()
 
     def _find_rule(self, name: Global) -> Rule | None:
         return self._rules.get(name) or pickles.find_rule(name)  # type: ignore[return-value]
@@ -70,12 +75,30 @@ class TorchResolver(Resolver):
         except UnsafePickleError:
             # A known function in a use that no rule covers, such as a structured NumPy array.
             return Placeholder(_name(call))
+        except TypeError:
+            if call.function not in (SET, FROZENSET):
+                raise
+            # A set of tensors. Arrays cannot be hashed.
+            return self(call.args[0] if call.args else call.appended)
+
+    def pairs(self, call: Call) -> list[tuple[Any, Any]]:
+        """Names the keys that are objects. A pickled optimizer keys its state by tensors."""
+        pairs = []
+        for index, (record, value) in enumerate(call.items):
+            if not is_encodable(key := self(record)) and not isinstance(key, np.generic):
+                key = str(record) if isinstance(record, Global) else f"<key {index}>"
+            pairs.append((key, self(value)))
+        return pairs
 
     def unknown(self, record: Call | Global) -> Any:
         if isinstance(record, Global) or record in self._open:
             return Placeholder(_name(record))
         if _module_fields(self, record) is not None:
             return collections.OrderedDict(self._state_dict(record, ""))
+        # Objects that all refer to each other, as a trainer's do, would never finish unfolding.
+        self._expansions[record] += 1
+        if self._expansions[record] > _MAX_EXPANSIONS or len(self._open) >= _MAX_OBJECT_DEPTH:
+            return Placeholder(_name(record))
         self._open.add(record)
         try:
             return self._object(record)
@@ -96,6 +119,11 @@ class TorchResolver(Resolver):
     def _state_dict(self, module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
         """Yields what `state_dict()` would, and looks at none of the module's other attributes."""
         if (fields := _module_fields(self, module)) is None:
+            if module is not None:
+                yield (
+                    prefix[:-1],
+                    Unreadable(f"a {_name(module)} that packs its weights; save a state dict"),
+                )
             return
         left_out = self(fields.get("_non_persistent_buffers_set", ()))
         for group in ("_parameters", "_buffers"):
@@ -109,7 +137,10 @@ class TorchResolver(Resolver):
 
 def _name(record: Any) -> str:
     record = record.function if isinstance(record, Call) else record
-    return str(record) if isinstance(record, Global) else "an object"
+    if isinstance(record, Call) and record.function == PERSISTENT_ID:
+        # The older format gives a module's class as ("module", class, file, source text).
+        record = record.args[0][1]
+    return str(record) if isinstance(record, Global) else "object"
 
 
 def _module_fields(resolve: Resolver, record: Any) -> dict[str, Any] | None:

@@ -21,10 +21,7 @@ from collections.abc import Callable, Iterator
 
 from jaxckpt._storage import manifest
 from jaxckpt._storage.checksums import check_size, digest
-from jaxckpt._storage.location import ABSENT, Location
-
-# Nothing tells whether a process on another machine is alive, except that it still writes.
-ABANDONED_AFTER_SECONDS = 3600
+from jaxckpt._storage.location import ABANDONED_AFTER_SECONDS, ABSENT, Location
 
 _NAME = r"(step|epoch|save|tree)_(-?\d{1,30})\.(\d{1,30})\.[0-9a-f]{6}"
 _FOLDER = re.compile(_NAME, re.ASCII)

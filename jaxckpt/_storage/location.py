@@ -7,6 +7,7 @@ import os
 import re
 import secrets
 import shutil
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO, TypeAlias
@@ -18,6 +19,9 @@ Buffer: TypeAlias = Any
 """Bytes, or anything else that `memoryview` shows as a row of them."""
 
 ABSENT = (FileNotFoundError, NotADirectoryError)
+
+# Nothing tells whether a process on another machine is alive, except that it still writes.
+ABANDONED_AFTER_SECONDS = 3600
 
 _WRITE_BUFFER = 1 << 20
 _WRITE_BACK = 8 << 20
@@ -133,8 +137,17 @@ class Location:
 
     @contextlib.contextmanager
     def replace(self) -> Iterator[Callable[[Buffer], None]]:
-        """Like `create`, but the file appears whole or not at all, in place of any earlier one."""
-        partial = self.parent / f".{self.name[:50]}.{secrets.token_hex(4)}.partial"
+        """Like `create`, but the file appears whole or not at all, in place of any earlier one.
+
+        It also clears away what a killed attempt at the same file left.
+        """
+        stem = f".{self.name[:50]}."
+        for name in self.parent.names():
+            if re.fullmatch(rf"{re.escape(stem)}[0-9a-f]{{8}}\.partial", name):
+                with contextlib.suppress(OSError):
+                    if time.time() - (self.parent / name).modified() > ABANDONED_AFTER_SECONDS:
+                        (self.parent / name).remove()
+        partial = self.parent / f"{stem}{secrets.token_hex(4)}.partial"
         try:
             with partial.create() as write:
                 yield write

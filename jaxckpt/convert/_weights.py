@@ -58,7 +58,7 @@ class Weights(Mapping[str, HostArray]):
 
 
 def _weights(source: Source, key: str | None) -> Weights:
-    if any(array.origin is None for array in arrays(source.root)):
+    if not source.by_array:
         raise CheckpointError(f"{source.label} is a jaxckpt save. Read it with jaxckpt.load.")
     start = source.root if key is None else _descend(source.root, key, source.label)
     candidates = _likeliest(dict(_state_dicts(start, () if key is None else (key,))))

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxckpt._checkpoint.config import config_path
 from jaxckpt._checkpoint.run import missing_path
+from jaxckpt._checkpoint.saves import source_within_save
 from jaxckpt._errors import CheckpointError, MismatchError
 from jaxckpt._formats.pickles import pickle_source
 from jaxckpt._storage.location import Location, PathLike
@@ -47,7 +48,8 @@ class PickleReader(_PickleFile):
         """Returns what the file holds."""
         if not self._file.exists():
             raise missing_path(self._file)
-        return pickle_source(self._file.open(), trusted=self._trusted).load()
+        source = source_within_save(self._file)
+        return (source or pickle_source(self._file.open(), trusted=self._trusted)).load()
 
 
 def create_writer(config: Any, key: str) -> PickleWriter:
