@@ -15,7 +15,7 @@ from measure import extra_peak_bytes, print_table, spread, timed
 
 import jaxckpt
 
-ROUNDS = flags.DEFINE_integer("rounds", 9, "How many times each contestant runs.")
+ROUNDS = flags.DEFINE_integer("rounds", 25, "How many times each contestant runs.")
 FOLDER = flags.DEFINE_string("folder", ".", "A folder on the disk to measure.")
 MEMORY = flags.DEFINE_string("memory", None, "Measure one tensor of this file, in this process.")
 

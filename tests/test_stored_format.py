@@ -42,3 +42,7 @@ def test_version_1_run_opens_and_goes_on(run, backend):
 
 def test_version_1_single_save_opens(backend):
     assert_same(jaxckpt.load(DATA / "format-1" / backend / "tree"), sample_state().extras)
+
+
+def test_version_1_safetensors_export_opens():
+    assert_same(jaxckpt.load(DATA / "format-1" / "tree.safetensors"), sample_state().extras)

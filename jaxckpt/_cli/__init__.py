@@ -55,7 +55,7 @@ def _run(arguments: list[str]) -> int:
     command.define_flags(values)
     if wants_help:
         lines = [f"  --{name:<9} {values[name].help}" for name in values if "-" not in name]
-        print(f"usage: jaxckpt {command.USAGE}\n\n{command.__doc__}\n", *lines, sep="\n")
+        print(f"usage: jaxckpt {command.USAGE}\n\n{command.__doc__.strip()}\n", *lines, sep="\n")
         return 0
     paths = values(["jaxckpt", *arguments])[2:]
     wanted = command.USAGE.split()[1:]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxckpt._errors import CheckpointError, columns, count
-from jaxckpt._storage.threads import WORTH_SHARING, in_threads
+from jaxckpt._storage.threads import in_threads, is_worth_dividing
 from jaxckpt._tree.assemble import assemble
 from jaxckpt._tree.flatten import flatten
 from jaxckpt._tree.host import snapshot
@@ -76,7 +76,8 @@ def read_origins(root: Node) -> Data:
     nodes = arrays(root)
     live = {node: node.origin for node in nodes if not callable(node.origin)}
     sizes = {node.origin: node.nbytes for node in nodes if node not in live}
-    small = [read for read, nbytes in sizes.items() if nbytes < WORTH_SHARING]
+    total = sum(sizes.values())
+    small = [read for read, nbytes in sizes.items() if not is_worth_dividing(nbytes, total)]
     values = dict(zip(small, in_threads(small), strict=True))
     # Each of these keeps the threads busy by itself.
     values.update((read, read()) for read in sizes if read not in values)

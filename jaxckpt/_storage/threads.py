@@ -12,19 +12,20 @@ _T = TypeVar("_T")
 
 _THREADS = min(8, os.cpu_count() or 1)
 _LEAST_SHARE = 2 << 20
-WORTH_SHARING = 2 * _LEAST_SHARE
+_sharing = threading.local()
 
 
 def in_threads(jobs: Sequence[Callable[[], _T]]) -> list[_T]:
-    """Runs the jobs, and returns their results in order."""
+    """Runs the jobs, and returns their results in order. A job's own jobs run one by one."""
     # A pool takes no work once the interpreter has begun to exit.
-    if len(jobs) < 2 or not threading.main_thread().is_alive():
+    if len(jobs) < 2 or getattr(_sharing, "now", False) or not threading.main_thread().is_alive():
         return [job() for job in jobs]
     results: dict[int, _T] = {}
     pending = collections.deque(enumerate(jobs))
 
     def work() -> None:
         try:
+            _sharing.now = True
             while True:
                 try:
                     index, job = pending.popleft()
@@ -32,6 +33,7 @@ def in_threads(jobs: Sequence[Callable[[], _T]]) -> list[_T]:
                     return
                 results[index] = job()
         finally:
+            _sharing.now = False
             pending.clear()
 
     # The calling thread works too: for a few short jobs, handing all of them over costs as much.
@@ -41,6 +43,11 @@ def in_threads(jobs: Sequence[Callable[[], _T]]) -> list[_T]:
     for helper in helpers:
         helper.result()
     return [results[index] for index in range(len(jobs))]
+
+
+def is_worth_dividing(nbytes: int, total: int) -> bool:
+    """Whether this part of the work, done by one thread, would keep the others waiting."""
+    return nbytes >= max(2 * _LEAST_SHARE, total // (4 * _THREADS))
 
 
 def shares(start: int, stop: int) -> list[tuple[int, int]]:
