@@ -5,6 +5,7 @@ import inspect
 import os
 import warnings
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 
@@ -30,7 +31,19 @@ class UnsafePickleError(CheckpointError):
 
 
 class ConversionError(CheckpointError):
-    """Weights could not be converted from one framework to another."""
+    """Weights could not be converted from one framework to another.
+
+    Attributes:
+        conversion: The attempted `Conversion`, with its weights and report, if it got that far.
+    """
+
+    def __init__(self, message: str, conversion: Any = None) -> None:
+        super().__init__(message)
+        self.conversion = conversion
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The attempt stays behind when the error goes to another process.
+        return type(self), self.args
 
 
 def warn(message: str) -> None:
@@ -53,6 +66,11 @@ def columns(rows: Sequence[tuple[str, str]]) -> str:
     """Returns indented lines of a name and a remark, with the remarks aligned."""
     width = max((len(name) for name, _ in rows), default=0)
     return "\n".join(f"  {name:<{width}}  {remark}" for name, remark in rows)
+
+
+def some(names: Sequence[str], most: int = 8) -> str:
+    """Returns 'a, b, c and 5 more'."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def count(number: int, noun: str) -> str:

@@ -3,7 +3,7 @@
 import contextlib
 import re
 
-from jaxckpt._errors import CheckpointError, NotFoundError
+from jaxckpt._errors import CheckpointError, NotFoundError, some
 from jaxckpt._formats import kinds, steps
 from jaxckpt._formats.files import Options, open_file
 from jaxckpt._formats.source import Source
@@ -43,10 +43,10 @@ def open_folder(folder: Location, options: Options) -> Source:
     if files:
         shards = all(_SHARD.search(name) for name in files)
         what = "shards without their index file" if shards else "several checkpoints"
-        raise CheckpointError(f"{folder} holds {what}. Give the path of one: {_some(files)}.")
+        raise CheckpointError(f"{folder} holds {what}. Give the path of one: {some(files)}.")
     if not names:
         raise NotFoundError(f"{folder} is an empty folder.")
-    raise NotFoundError(f"There is no checkpoint in {folder}. It holds {_some(names)}.")
+    raise NotFoundError(f"There is no checkpoint in {folder}. It holds {some(names)}.")
 
 
 def foreign_checkpoints(folder: Location) -> str | None:
@@ -55,11 +55,11 @@ def foreign_checkpoints(folder: Location) -> str | None:
     with contextlib.suppress(PermissionError):
         if found := steps.steps_in(folder):
             maker = "Orbax" if found[-1].place.is_folder() else "Flax msgpack"
-            return f"{maker} checkpoints ({_some([step.place.name for step in reversed(found)])})"
+            return f"{maker} checkpoints ({some([step.place.name for step in reversed(found)])})"
         if steps.is_orbax(folder):
             return "an Orbax checkpoint"
     files = _weight_files(folder)
-    return f"checkpoint files of another program ({_some(files)})" if files else None
+    return f"checkpoint files of another program ({some(files)})" if files else None
 
 
 def _weight_files(folder: Location) -> list[str]:
@@ -88,7 +88,3 @@ def _holds_weights(file: Location) -> bool:
         return False
     # These formats hold data sets and predictions as often as weights.
     return bool(_NAMED_LIKE_WEIGHTS.search(file.name))
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")

@@ -14,6 +14,7 @@ from jaxckpt._tree.nodes import Array
 # A stride of 0 lets a few bytes stand for a tensor of any size.
 MAX_EXPANDED = 1 << 30
 _MAX_SPAN = 16 << 20
+_DEFERRED = {"conj": np.conjugate, "neg": np.negative}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,20 +48,30 @@ def tensor(
         raise ValueError(f"a tensor of shape {list(shape)} reaches past the end of its storage")
     if count * size > max(storage.nbytes, MAX_EXPANDED):
         raise ValueError(f"a tensor repeats {storage.nbytes:,} bytes to over the limit of 1 GiB")
-    strides = [stride if length > 1 else 0 for length, stride in zip(shape, strides, strict=True)]
+    steps = tuple(step if length > 1 else 0 for length, step in zip(shape, strides, strict=True))
+    pending = tuple(apply for name, apply in _DEFERRED.items() if flags and flags.get(name))
+    return lazy_array(shape, storage.dtype, _View(storage, offset, shape, steps, pending))
 
-    def read() -> HostArray:
-        array = aligned_empty(shape, storage.dtype)
-        if count:
-            _gather(storage, offset, strides, array)
-        if storage.swapped:
+
+@dataclasses.dataclass(frozen=True)
+class _View:
+    """Reads a tensor when called. Those of tied weights are equal."""
+
+    storage: Storage
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    pending: tuple[np.ufunc, ...]
+
+    def __call__(self) -> HostArray:
+        array = aligned_empty(self.shape, self.storage.dtype)
+        if array.size:
+            _gather(self.storage, self.offset, self.strides, array)
+        if self.storage.swapped:
             array.byteswap(inplace=True)
-        for name, operation in (("conj", np.conjugate), ("neg", np.negative)):
-            if flags and flags.get(name):
-                operation(array, out=array)
+        for operation in self.pending:
+            operation(array, out=array)
         return array
-
-    return lazy_array(shape, storage.dtype, read)
 
 
 def _span(shape: Sequence[int], strides: Sequence[int]) -> int:

@@ -30,7 +30,7 @@ def read_torch(source: PathLike, *, key: str | None = None) -> Mapping[str, Host
         key: Where in the file the weights are, such as `"ema"` or `"state_dict.backbone"`. It is
             needed only if the file has several sets.
     """
-    return with_source(source, lambda found: _weights(found, key), Options(placeholders=True))
+    return with_source(source, lambda found: find_weights(found, key), Options(placeholders=True))
 
 
 class Weights(Mapping[str, HostArray]):
@@ -57,7 +57,7 @@ class Weights(Mapping[str, HostArray]):
         return f"<{count(len(self), 'tensor')} in {self._label}>"
 
 
-def _weights(source: Source, key: str | None) -> Weights:
+def find_weights(source: Source, key: str | None) -> Weights:
     if not source.by_array:
         raise CheckpointError(f"{source.label} is a jaxckpt save. Read it with jaxckpt.load.")
     start = source.root if key is None else _descend(source.root, key, source.label)
@@ -78,9 +78,12 @@ def _weights(source: Source, key: str | None) -> Weights:
     (branch,) = candidates.values()
     refuse_unreadable(branch, source.label)
     tensors = {str(name): node for name, node in branch.children.items() if isinstance(node, Array)}
-    return Weights(
-        source.label, dict(zip(_unwrapped(list(tensors)), tensors.values(), strict=True))
-    )
+    return Weights(source.label, dict(zip(unwrapped(list(tensors)), tensors.values(), strict=True)))
+
+
+def unread(weights: Weights) -> tuple[str, Mapping[str, Array]]:
+    """Returns the label of `weights`, and the nodes of its tensors."""
+    return weights._label, weights._tensors
 
 
 def _descend(node: Node, key: str, label: str) -> Node:
@@ -91,7 +94,7 @@ def _descend(node: Node, key: str, label: str) -> Node:
     for name in sorted(children, key=len, reverse=True):
         if key.startswith(f"{name}."):
             return _descend(children[name], key.removeprefix(f"{name}."), label)
-    for names in (list(children), _unwrapped(list(children))):
+    for names in (list(children), unwrapped(list(children))):
         below: dict[Hashable, Node] = {
             name.removeprefix(f"{key}."): child
             for name, child in zip(names, children.values(), strict=True)
@@ -144,7 +147,7 @@ def _likeliest(candidates: dict[Path, Branch]) -> dict[Path, Branch]:
     return {path: branch for path, branch in shaped.items() if not _is_side_matter(path)} or shaped
 
 
-def _unwrapped(names: list[str]) -> list[str]:
+def unwrapped(names: list[str]) -> list[str]:
     """Removes `_orig_mod.` anywhere, and `module.` where every name starts with it."""
     plain = [re.sub(r"(?<![^.])_orig_mod\.", "", name) for name in names]
     while plain and all(name.startswith("module.") for name in plain):
