@@ -14,12 +14,13 @@ from jaxckpt._errors import (
     NotFoundError,
     UnsafePickleError,
 )
-from jaxckpt.convert import read_torch
+from jaxckpt.convert import Conversion, from_torch, read_torch
 from jaxckpt.evaluation import PickleReader, PickleWriter, create_writer, load_predictions
 
 __all__ = [
     "Checkpoint",
     "CheckpointError",
+    "Conversion",
     "ConversionError",
     "CorruptError",
     "Keep",
@@ -34,6 +35,7 @@ __all__ = [
     "create_writer",
     "default_config",
     "describe",
+    "from_torch",
     "latest_run",
     "load",
     "load_checkpoint",

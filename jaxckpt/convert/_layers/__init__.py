@@ -1,0 +1,1 @@
+"""Tensors and leaves grouped into layers, and the ways in which one layer can fill another."""

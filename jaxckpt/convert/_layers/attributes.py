@@ -1,0 +1,107 @@
+"""Where two matched layers are set up differently, and what to change in the Flax one."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import ml_dtypes
+
+from jaxckpt.convert._layers.layout import Link
+
+_PADDING_MODES = {"circular": "'CIRCULAR'", "reflect": "'REFLECT'"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Difference:
+    """Attributes:
+    in_training: Whether it leaves the outputs in evaluation mode as they are.
+    """
+
+    attribute: str
+    text: str
+    in_training: bool = False
+
+
+def differences(link: Link, agrees: bool | None = None) -> Iterator[Difference]:
+    """Args:
+    agrees: Whether the layer gave PyTorch's output on the sample, if that is known.
+    """
+    theirs, ours = link.source.facts.attributes, link.target.facts.attributes
+
+    def differs(name: str, title: str, wanted: Any) -> Difference:
+        text = f"{title} is {ours[name]!r} in Flax and {theirs[name]!r} in PyTorch."
+        return Difference(name, f"{text} Pass {name}={wanted!r}.", name == "momentum")
+
+    def has(name: str, kind: Any) -> bool:
+        return isinstance(ours.get(name), kind) and isinstance(theirs.get(name), kind)
+
+    if isinstance(ours.get("epsilon"), float) and "epsilon" in theirs:
+        # `RMSNorm` takes None for the precision of the dtype that it computes in.
+        wanted = (
+            theirs["epsilon"]
+            if theirs["epsilon"] is not None
+            else float(ml_dtypes.finfo("float32").eps)
+        )
+        if isinstance(wanted, int | float) and not math.isclose(
+            ours["epsilon"], wanted, rel_tol=1e-2
+        ):
+            yield differs("epsilon", "epsilon", wanted)
+    for name, title in (("num_heads", "the head count"), ("num_groups", "the group count")):
+        if has(name, int) and ours[name] != theirs[name]:
+            yield differs(name, title, theirs[name])
+    if has("momentum", float) and not math.isclose(ours["momentum"], 1 - theirs["momentum"]):
+        yield differs(
+            "momentum", "momentum, which counts the other way,", round(1 - theirs["momentum"], 12)
+        )
+    operation = link.source.facts.operation
+    if operation not in ("conv", "conv_transpose") or operation != link.target.facts.operation:
+        return
+    rank = len(theirs["kernel_size"])
+    for name, title in (("strides", "the stride"), ("kernel_dilation", "the dilation")):
+        if not agrees and _each(ours.get(name), rank) != _each(theirs[name], rank):
+            yield differs(name, title, theirs[name])
+    yield from _padding(theirs, ours, operation == "conv_transpose", agrees)
+
+
+def _each(value: Any, rank: int) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, tuple | list) else (value or 1,) * rank
+
+
+def _padding(theirs: Any, ours: Any, transposed: bool, agrees: bool | None) -> Iterator[Difference]:
+    rank, given = len(theirs["kernel_size"]), ours.get("padding")
+    reaches = [
+        d * (k - 1) for k, d in zip(theirs["kernel_size"], theirs["kernel_dilation"], strict=True)
+    ]
+    centred, none = tuple((reach // 2, reach - reach // 2) for reach in reaches), ((0, 0),) * rank
+    if isinstance(theirs["padding"], str):
+        wanted = centred if theirs["padding"] == "same" else none
+    elif transposed:
+        sides = zip(reaches, theirs["padding"], theirs["output_padding"], strict=True)
+        wanted = tuple((reach - pad, reach - pad + extra) for reach, pad, extra in sides)
+    else:
+        wanted = tuple((pad, pad) for pad in theirs["padding"])
+    start = f"padding is {given!r} in Flax and {theirs['padding']!r} in PyTorch"
+    if theirs["padding_mode"] != "zeros":
+        mode = _PADDING_MODES.get(theirs["padding_mode"])
+        if agrees is False and repr(given) != mode:
+            fix = f"Pass padding={mode}, or pad" if mode else "Pad"
+            text = f"{start}, in {theirs['padding_mode']} mode. {fix} the input with jnp.pad."
+            yield Difference("padding", text)
+        return
+    if isinstance(given, str):
+        # With a stride, what 'SAME' pads depends on the size of the input.
+        is_fixed = not transposed and set(theirs["strides"]) == {1}
+        has = {"VALID": None if transposed else none, "SAME": centred if is_fixed else None}.get(
+            given.upper()
+        )
+        is_latent = not transposed and given.upper() == "SAME" and wanted != none and has != wanted
+    else:
+        has = tuple(
+            _each(pad, 2) if pad else (0, 0)
+            for pad in (given if isinstance(given, tuple | list) else (given,) * rank)
+        )
+        is_latent = agrees is None and has not in (wanted, none)
+    if has != wanted and (agrees is False or is_latent):
+        luck = ", which agree only at some sizes of input" if agrees else ""
+        yield Difference("padding", f"{start}{luck}. Pass padding={wanted}.")

@@ -1,0 +1,1 @@
+"""Matching without a run: by names, by shapes and by the caller's rules."""

@@ -1,0 +1,240 @@
+"""Settles the layouts that shapes leave open, or asks the caller to."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Sequence
+
+from jaxckpt._errors import CheckpointError, some
+from jaxckpt.convert._layers.layout import Layout, Link
+from jaxckpt.convert._layers.links import features, links
+from jaxckpt.convert._layers.source import SourceLayer
+from jaxckpt.convert._names.entries import Source, Target
+from jaxckpt.convert._names.words import components, last_name, shared_start
+from jaxckpt.convert._rules import Rules
+from jaxckpt.convert._views import squeezed
+
+_NAMED_AS_TRANSPOSED = re.compile(r"transp|deconv|convt(?![a-z])|tconv|(?<![a-z])up", re.IGNORECASE)
+_FORMS = {"linear": False, "conv": False, "in_out": True, "conv_transpose": True, "transpose_kernel": True}
+# A convolution with no more input channels than this reads pictures, not a dense layer's outputs.
+_COLOURS = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Question:
+    """A layout that only the caller can know. The first answer is the likeliest."""
+
+    source: SourceLayer
+    doubt: str
+    answers: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Pair:
+    source: Source
+    target: Target
+    given: dict[str, str]
+    links: list[Link]
+
+    @staticmethod
+    def of(source: Source, target: Target, rules: Rules) -> "Pair":
+        layer = source.layer
+        names = (layer.origin, layer.name, *layer.stored(), "/".join(target.layer.parts))
+        given = rules.layouts_for(*names)
+        plain = Layout(taken=source.share, filled=target.share)
+        sizes = {kind: int(given[kind]) for kind in ("flatten", "unflatten") if kind in given}
+        if layer.kind == "norm" and sizes:
+            sizes = {"unflatten": max(sizes.values())}
+        found = [
+            link
+            for link in links(layer, target.layer, dataclasses.replace(plain, **sizes))  # type: ignore[arg-type]
+            if all(_has_form(link, kind) for kind in given if kind in _FORMS)
+            if source.share is None or features(layer, link.layout)[0] == source.outputs
+        ]
+        if not found and links(layer, target.layer, plain) and given.keys() - {"split", "join"}:
+            raise CheckpointError(
+                f"layouts: {' '.join(given)} does not fit {layer.origin} ({layer.summary()}) and "
+                f"{target.layer.name} ({target.layer.summary()})."
+            )
+        return Pair(source, target, given, found)
+
+    @property
+    def is_matrix(self) -> bool:
+        layer = self.source.layer
+        kinds = (layer.kind, self.target.layer.kind)
+        return (
+            not {"recurrent", "embedding"} & {*kinds}
+            and "norm" not in kinds
+            and (len(layer.shape()) == 2)
+        )
+
+
+def _has_form(link: Link, kind: str) -> bool:
+    if kind == "transpose_kernel" and link.layout.flip:
+        return False
+    if link.target.kind == "kernel":
+        return link.layout.in_first == _FORMS[kind]
+    # For a bare matrix, "linear" transposes and "in_out" does not.
+    return len(link.layout.axes) != 2 or _transposes(link) != _FORMS[kind]
+
+
+def _transposes(link: Link) -> bool:
+    layout = link.layout
+    return layout.axes == (1, 0) if layout.axes else layout.in_first == layout.out_first
+
+
+@dataclasses.dataclass
+class Forms:
+    """Attributes:
+    ordered: Whether the pairs are in the order in which the module defines its layers.
+    """
+
+    pairs: Sequence[Pair]
+    ordered: bool
+    questions: list[Question] = dataclasses.field(default_factory=list)
+    assumed: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._evidence = [
+            pair
+            for pair in self.pairs
+            if pair.is_matrix and len(squeezed(pair.source.layer.shape())) == 2
+            if len({_transposes(link) for link in pair.links}) == 1 and not pair.source.layer.packed
+        ]
+
+    def settle(self) -> list[Link]:
+        chosen = {index: self._choose(pair) for index, pair in enumerate(self.pairs)}
+        self._check_flattening([*chosen.values()])
+        return [*chosen.values()]
+
+    def notes(self) -> list[str]:
+        return [f"{what}: {some([*dict.fromkeys(names)])}." for what, names in self.assumed.items()]
+
+    def _assume(self, what: str, pair: Pair) -> None:
+        self.assumed.setdefault(what, []).append(pair.source.layer.origin)
+
+    def _choose(self, pair: Pair) -> Link:
+        first = pair.links[0]
+        if len(pair.links) == 1 or pair.given.keys() & _FORMS.keys():
+            return first
+        if pair.is_matrix and len({_transposes(link) for link in pair.links}) > 1:
+            transposes = self._square(pair)
+            return next(link for link in pair.links if _transposes(link) == transposes)
+        if first.target.kind == "kernel" and len(first.source.shape()) > 2:
+            return self._convolution(pair)
+        return first
+
+    def _square(self, pair: Pair) -> bool:
+        """Returns whether to transpose a matrix that fits either way."""
+        source, target = pair.source.layer, pair.target.layer
+        if len(squeezed(source.shape())) < 2:
+            return _transposes(pair.links[0])
+        leaf = target.first.parts[-1] if target.kind == "kernel" else None
+        evidence = [
+            other
+            for other in self._evidence
+            if leaf == (other.target.layer.first.parts[-1] if leaf else None)
+            if other.target.layer.kind == target.kind
+        ]
+        nearness = [shared_start(pair.source.words, other.source.words) for other in evidence]
+        nearest = [e for e, n in zip(evidence, nearness, strict=True) if n == max(nearness)]
+        alike = [e for e in nearest if last_name(e.source.words) == last_name(pair.source.words)]
+        verdicts = {_transposes(other.links[0]) for other in alike or nearest}
+        if source.packed or (not verdicts and leaf != "weight"):
+            verdicts = {leaf is not None}
+        if len(verdicts) != 1:
+            doubt = "is square, so it may be (out, in) as a Linear is, or (in, out)"
+            self.questions.append(Question(source, doubt, ("linear", "in_out")))
+            return True
+        (transposes,) = verdicts
+        reason = "as the layers near them are" if nearest else "as is usual"
+        how = "transposed, like a Linear's," if transposes else "not transposed,"
+        self._assume(f"These square matrices are {how} {reason}", pair)
+        return transposes
+
+    def _convolution(self, pair: Pair) -> Link:
+        source, first = pair.source.layer, pair.links[0]
+        if first.layout.in_first:
+            doubt = "is a ConvTranspose, whose layout depends on Flax's transpose_kernel"
+            self.questions.append(Question(source, doubt, _transposed_forms(pair)))
+            return first
+        # In Flax, `transpose_kernel=True` takes the same layout as a plain convolution.
+        rivals = [link for link in pair.links if link.layout.flip]
+        if not rivals:
+            return first
+        transposed = [
+            other
+            for other in self.pairs
+            if len(other.source.layer.nodes.get("weight", first.target.first.node).shape) > 2
+            if other.links[0].layout.in_first and other.links[0].target.kind == "kernel"
+        ]
+        names = (source.origin.rpartition(".")[2], *pair.target.layer.parts[-1:])
+        if any(_NAMED_AS_TRANSPOSED.search(name) for name in names) or any(
+            _stem(other.source.layer) == _stem(source) for other in transposed
+        ):
+            doubt = "has a shape that fits both a convolution and a transposed one"
+            self.questions.append(Question(source, doubt, (*_transposed_forms(pair), "conv")))
+        else:
+            self._assume("These are convolutions, though transposed ones would fit too", pair)
+        return first
+
+    def _check_flattening(self, chosen: Sequence[Link]) -> None:
+        """Asks about each dense layer that seems to read, or to make, a flattened image."""
+        layers = [
+            (pair, *features(link.source, link.layout), len(link.source.shape()) - 2)
+            for pair, link in zip(self.pairs, chosen, strict=True)
+            if link.target.kind == "kernel" and link.source.kind == "kernel"
+        ]
+        tables = [
+            p.source.layer.shape()[-1] for p in self.pairs if p.target.layer.kind == "embedding"
+        ]
+        states = [
+            p.source.layer.shape("weight_hh")[1] * directions
+            for p in self.pairs
+            for directions in (1, 2)
+            if p.source.layer.kind == "recurrent"
+        ]
+        for index, (pair, outputs, inputs, rank) in enumerate(layers):
+            if rank or pair.given or pair.source.share or pair.target.share:
+                continue
+            others = layers[:index] + layers[index + 1 :]
+            made = {size for _, size, _, _ in others} | {*tables, *states}
+            made |= {len(p.source.share) for p, *_ in others if p.source.share}
+            before = layers[index - 1 : index] if self.ordered and index else []
+            channels = [
+                size
+                for _, size, _, rank in (before if inputs in made else [*before, *others[::-1]])
+                if rank and 1 < size < inputs and inputs % size == 0
+            ]
+            if channels:
+                self._ask_channels(pair, "flatten", "read", channels)
+                continue
+            after = layers[index + 1 : index + 2] if self.ordered else []
+            firsts = [layer for layer in others if layer[2] not in made]
+            channels = [
+                size
+                for _, _, size, rank in (
+                    [] if any(o[2] == outputs for o in others) else after + firsts
+                )
+                if rank and _COLOURS < size < outputs and _is_grid(outputs / size, rank)
+            ]
+            if channels:
+                self._ask_channels(pair, "unflatten", "make", channels)
+
+    def _ask_channels(self, pair: Pair, kind: str, verb: str, channels: list[int]) -> None:
+        doubt = f"may {verb} a flattened image, whose channels come first only in PyTorch"
+        answers = [f"{kind}:{size}" for size in dict.fromkeys(channels)]
+        self.questions.append(Question(pair.source.layer, doubt, (*answers, "linear")))
+
+
+def _transposed_forms(pair: Pair) -> tuple[str, ...]:
+    layouts = [link.layout for link in pair.links if link.layout.in_first]
+    return tuple("conv_transpose" if layout.flip else "transpose_kernel" for layout in layouts)
+
+
+def _is_grid(cells: float, rank: int) -> bool:
+    return math.isclose(round(cells ** (1 / rank)) ** rank, cells)
+
+
+def _stem(layer: SourceLayer) -> list[str]:
+    return components(re.sub(r"\d+", "", layer.origin))

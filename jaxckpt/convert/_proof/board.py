@@ -1,0 +1,264 @@
+"""The state of a search: which slot holds what, and what else each could hold."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxckpt._tree.dtypes import HostArray
+from jaxckpt.convert._layers.links import links
+from jaxckpt.convert._layers.source import SourceLayer, folded_weights
+from jaxckpt.convert._matching import Matching
+from jaxckpt.convert._names.words import components, words
+from jaxckpt.convert._proof import compare
+from jaxckpt.convert._proof.compare import Value
+from jaxckpt.convert._proof.graph import Graph
+from jaxckpt.convert._proof.options import Option, claim, expected_output, options
+from jaxckpt.convert._proof.slots import Slot
+from jaxckpt.convert._proof.torch_run import LayerCall, Recording
+from jaxckpt.convert._target import Leaf
+from jaxckpt.convert._transfer import compose, folding
+
+Pool = dict[SourceLayer, tuple[LayerCall, int]]
+"""Sources that were given a slot's input: the call, and its channels if they were moved."""
+_MOST_BARE = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """An option in place. The empty option leaves a slot without weights.
+
+    Attributes:
+        calls: For each link, the call of its source that this slot stands for.
+        output: PyTorch's output in the slot's layout, if the two agree.
+    """
+
+    option: Option
+    calls: tuple[LayerCall | None, ...] = ()
+    output: HostArray | None = None
+
+
+class Board:
+    def __init__(
+        self,
+        matching: Matching,
+        layers: Sequence[SourceLayer],
+        recording: Recording,
+        graph: Graph,
+        tolerance: float,
+    ) -> None:
+        self.matching, self.recording, self.graph = matching, recording, graph
+        self.tolerance = tolerance
+        self.chosen: dict[Slot, Choice] = {}
+        self._holders: dict[str, set[Slot]] = {}
+        self._read = folding(matching.tensors.read, folded_weights(matching.tensors))
+        # The names of one tied tensor all count as used, but only those that were called did run.
+        called = {matching.tensors.identity(n) for s in recording.calls for n in s.stored()}
+        ran = [
+            layer
+            for layer in layers
+            if layer.stored()[0] in recording.order
+            if layer in recording.calls
+            or matching.tensors.identity(layer.stored()[0]) not in called
+        ]
+        self.sources = sorted(ran, key=self.order)
+        self._singles = sorted((s for layer in ran for s in layer.singles()), key=self.order)
+        self._words = functools.cache(lambda layer: words(components(layer.name)))
+        for leaf, value in graph.leaves.items():
+            graph.pin(value, self._stand_in(leaf))
+
+    def order(self, source: SourceLayer) -> int:
+        return self.recording.order.get(source.stored()[0], len(self.recording.order))
+
+    def is_namesake(self, slot: Slot, source: SourceLayer) -> bool:
+        return self._words(source) == words(slot.layer.parts)
+
+    def value(self, number: int) -> Value:
+        return Value.of(self.graph.get(number))
+
+    def force(self, number: int, array: HostArray) -> None:
+        """Goes on from PyTorch's value, so that one error does not show in every later layer."""
+        self.graph.pin(number, lambda: jnp.asarray(array, self.graph.types[number].dtype))
+
+    def take(self, slot: Slot, choice: Choice) -> None:
+        self.chosen[slot] = choice
+        for link in choice.option:
+            for name in link.source.stored():
+                self._holders.setdefault(name, set()).add(slot)
+        self._fill(slot, choice.option)
+        if slot.tap is not None and choice.output is not None:
+            self.force(slot.tap.output, choice.output)
+
+    def drop(self, slot: Slot) -> None:
+        choice = self.chosen.pop(slot)
+        for link in choice.option:
+            for name in link.source.stored():
+                self._holders[name].discard(slot)
+        if slot.tap is not None and choice.output is not None:
+            self.graph.pin(slot.tap.output, None)
+
+    def _fill(self, slot: Slot, option: Option) -> None:
+        for leaf in slot.layer.leaves.values():
+            parts = [part for link in option for part in link.parts.get(leaf, ())]
+            make = (
+                functools.partial(self._leaf_value, leaf, parts) if parts else self._stand_in(leaf)
+            )
+            self.graph.pin(self.graph.leaves[leaf], make)
+
+    def _leaf_value(self, leaf: Leaf, parts: Any) -> Any:
+        return jnp.asarray(
+            compose(leaf.name, leaf.shape, leaf.node.stored_dtype, parts, self._read)
+        )
+
+    def _stand_in(self, leaf: Leaf) -> Callable[[], Any]:
+        """Returns what makes a leaf that has no tensor: a buffer's own value, or a neutral one."""
+        if leaf.purpose == "other" and not leaf.index:
+            return lambda: self.matching.target.concrete_values([leaf.name])[leaf.name]
+        neutral = int(leaf.parts[-1] in ("scale", "var", "gamma"))
+        return functools.partial(jnp.full, leaf.shape, neutral, leaf.node.stored_dtype)
+
+    def is_free(self, choice: Choice) -> bool:
+        """Whether no slot holds its tensors. A layer called twice may fill two slots."""
+        for link, call in itertools.zip_longest(choice.option, choice.calls):
+            names = {name for name in link.source.stored() if not name.endswith("in_proj_bias")}
+            for holder in {slot for name in names for slot in self._holders.get(name, ())}:
+                held, share = self.chosen[holder], link.layout.taken
+                for other, other_call in itertools.zip_longest(held.option, held.calls):
+                    if names.isdisjoint(other.source.stored()):
+                        continue
+                    if share is not None and not share.overlaps(other.layout.taken):
+                        continue
+                    if (
+                        share
+                        or other.layout.taken
+                        or None in (call, other_call)
+                        or call is other_call
+                    ):
+                        return False
+        return True
+
+    def _is_held(self, source: SourceLayer) -> bool:
+        return bool(self._holders.get(source.stored()[0]))
+
+    def pool(self, slot: Slot) -> Pool:
+        """Returns the sources whose input is the one that the slot now gets."""
+        if slot.tap is None or slot.tap.input is None:
+            return {}
+        given, found = self.value(slot.tap.input), {}
+        for source in self._preferred(slot, self.sources):
+            taken = [
+                c for s in self._holders.get(source.stored()[0], ()) for c in self.chosen[s].calls
+            ]
+            for call in sorted(self.recording.calls.get(source, ()), key=taken.__contains__):
+                if call.input is None:
+                    continue
+                if compare.agreeing(given, call.input, self.tolerance) is not None:
+                    found[source] = (call, 0)
+                elif channels := compare.channels_moved(given, call.input, self.tolerance):
+                    found[source] = (call, channels)
+                if source in found:
+                    break
+        return found
+
+    def _preferred(self, slot: Slot, sources: Iterable[SourceLayer]) -> list[SourceLayer]:
+        return sorted(sources, key=lambda s: (self._is_held(s), not self.is_namesake(slot, s)))
+
+    def from_pool(self, slot: Slot, pool: Pool, *, unusual: bool = True) -> Iterator[Choice]:
+        channels = {source: moved for source, (_, moved) in pool.items()}
+        for option in options(slot, channels, unusual=unusual):
+            choice = Choice(option, tuple(pool[link.source][0] for link in option))
+            if self.is_free(choice):
+                yield from self._completions(slot, choice)
+
+    def has_siblings(self, slot: Slot) -> bool:
+        """Whether its input is that of several sources, or shares of one, that could fill it."""
+        found = options(slot, dict.fromkeys(self.pool(slot), 0), unusual=False)
+        return len({claim(option) for option in itertools.islice(found, 8)}) > 1
+
+    def by_shape(self, slot: Slot, *, unusual: bool = True) -> Iterator[Choice]:
+        """Yields what fits, whatever its input was, in the order in which PyTorch used it."""
+        found = options(slot, dict.fromkeys(self._eligible(slot), 0), unusual=False)
+        first = None
+        for choice in filter(self.is_free, map(Choice, found)):
+            first = first or choice
+            yield from self._completions(slot, choice)
+        if first is not None and unusual:
+            near = {link.source: 0 for link in first.option}
+            plain = set(options(slot, near, unusual=False))
+            for choice in (Choice(other) for other in options(slot, near) if other not in plain):
+                yield from self._completions(slot, choice) if self.is_free(choice) else ()
+        if (leaves := len(slot.layer.leaves)) > 1:
+            yield from (c for c in self._completions(slot, Choice(())) if len(c.option) == leaves)
+        if slot.layer.first.purpose == "other":
+            yield Choice(())
+
+    def _eligible(self, slot: Slot) -> list[SourceLayer]:
+        matching, layer = self.matching, slot.layer
+        is_bare = len(layer.leaves) == 1 and layer.kind in ("bare", "norm")
+        sources = [
+            source
+            for source in (self._singles if is_bare else self.sources)
+            if not matching.skips_tensor(name := source.stored()[0])
+            if layer.first.purpose != "other" or name not in matching.tensors.parameters
+        ]
+        feeders = [c for s, c in self.chosen.items() if s.bit & slot.feeders and s.tap]
+        done = max((self.order(link.source) for c in feeders for link in c.option), default=-1)
+        # What PyTorch used before this slot's input existed is unlikely to be the slot's.
+        return self._preferred(slot, sorted(sources, key=lambda source: self.order(source) < done))
+
+    def _completions(self, slot: Slot, choice: Choice) -> Iterator[Choice]:
+        """Adds bare tensors for the leaves that the option leaves empty, such as a bias."""
+        used = {link.source for link in choice.option}
+        extras = []
+        for single in slot.layer.singles():
+            if not any(single.first in link.parts for link in choice.option):
+                bare = (s for s in self.sources if s.kind == "bare" and s not in used)
+                found = (link for s in bare if not self._is_held(s) for link in links(s, single))
+                extras.append(list(itertools.islice(found, _MOST_BARE)))
+        distinct = (
+            added
+            for added in itertools.product(*filter(None, extras))
+            if len({link.source for link in added}) == len(added)
+        )
+        for added in itertools.chain([next(distinct, ())], distinct):
+            yield dataclasses.replace(choice, option=choice.option + added)
+
+    def outputs(self, slot: Slot, choice: Choice) -> tuple[Value, Value] | None:
+        """Returns what the slot gives with this choice, and what it should."""
+        calls = [call for call in choice.calls if call is not None]
+        if slot.tap is None or not calls:
+            return None
+        wanted = expected_output(choice.option[: len(calls)], [call.output for call in calls])
+        self._fill(slot, choice.option)
+        return None if wanted is None else (self.value(slot.tap.output), wanted)
+
+    def proven(self, slot: Slot, first: Option = (), *, unusual: bool = True) -> Iterator[Choice]:
+        """Yields the choices with which the slot gives what its sources gave."""
+        pool = self.pool(slot)
+        choices: Iterable[Choice] = self.from_pool(slot, pool, unusual=unusual)
+        if first and all(link.source in pool for link in first):
+            earlier = Choice(first, tuple(pool[link.source][0] for link in first))
+            others = (choice for choice in choices if choice.option != first)
+            choices = itertools.chain(filter(self.is_free, [earlier]), others)
+        found = False
+        for choice in self._passing(slot, choices):
+            found = True
+            yield choice
+        if not found and slot.layer.facts.operation != "linear":
+            # The inputs may differ for good reason: one side pads its own, say.
+            likely = [
+                Choice(choice.option, (call,))
+                for choice in itertools.islice(self.by_shape(slot, unusual=False), 3)
+                if len(choice.option) == 1 and choice.option[0].source not in pool
+                for call in self.recording.calls.get(choice.option[0].source, ())[:2]
+            ]
+            yield from self._passing(slot, likely)
+
+    def _passing(self, slot: Slot, choices: Iterable[Choice]) -> Iterator[Choice]:
+        for choice in choices:
+            if outputs := self.outputs(slot, choice):
+                if (output := compare.agreeing(*outputs, self.tolerance)) is not None:
+                    yield dataclasses.replace(choice, output=output)

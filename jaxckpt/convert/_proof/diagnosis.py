@@ -1,0 +1,140 @@
+"""Says where two models part, why that is likely, and what to change."""
+
+import math
+from collections.abc import Iterable
+
+from jaxckpt._errors import some
+from jaxckpt.convert._layers.attributes import differences
+from jaxckpt.convert._proof.graph import Op
+from jaxckpt.convert._proof.search import Fault, Search
+from jaxckpt.convert._proof.slots import Slot
+
+_TORCH_WORDS = (
+    *("relu", "elu", "silu", "mish", "sigmoid", "tanh", "soft", "hard", "glu", "pool", "pad"),
+    *("interpolate", "attention", "mean", "norm", "shuffle", "lstm", "gru", "rnn"),
+)
+_PRIMITIVES = {
+    "erf": "exact gelu",
+    "erfc": "exact gelu",
+    "tanh": "tanh",
+    "logistic": "sigmoid",
+    "reduce_window_max": "max_pool",
+    "reduce_window_sum": "avg_pool",
+    "pad": "pad",
+    "exp": "softmax or exp",
+    "scan": "a recurrent layer",
+}
+_SMALL = 1e-3
+
+
+def explain(search: Search, fault: Fault) -> tuple[str, str]:
+    """Returns a sentence on where the fault is, and one on its likely cause."""
+    slot, by = fault.slot, "in shape" if fault.error == math.inf else f"by {fault.error:.2g}"
+    if slot is not None and fault.is_own:
+        return f"{name_of(search, slot)} differs {by}, though its input agrees.", _own_cause(
+            search, slot, fault
+        )
+    feeders = search.slots.among(search.slots.feeders if slot is None else slot.feeders)
+    where = "The output" if slot is None else f"The input of {name_of(search, slot)}"
+    if slot is not None and fault.error == math.inf and slot.tap and slot.tap.input is not None:
+        ours, theirs = search.board.graph.shape(slot.tap.input), fault.call and fault.call.input
+        by += f": {list(ours)} in Flax, {list(theirs.array.shape)} in PyTorch" if theirs else ""
+    return f"{where} differs {by}.", _cause_between(search, feeders, fault)
+
+
+def name_of(search: Search, slot: Slot) -> str:
+    origins = dict.fromkeys(link.source.origin for link in search.board.chosen[slot].option)
+    return slot.layer.name + (f" (PyTorch's {some([*origins], 3)})" if any(origins) else "")
+
+
+def _attributes(search: Search, slots: Iterable[Slot], agrees: bool | None) -> dict[str, str]:
+    return {
+        found.attribute: found.text
+        for slot in slots
+        for link in search.board.chosen[slot].option
+        for found in differences(link, agrees)
+        if not found.in_training
+    }
+
+
+def _own_cause(search: Search, slot: Slot, fault: Fault) -> str:
+    found = _attributes(search, [slot], False)
+    if causes := [text for attribute, text in found.items() if attribute != "num_heads"]:
+        return " ".join(causes)
+    option, layer = search.board.chosen[slot].option, slot.layer
+    if any("bias" in link.source.tensors for link in option) != ("bias" in layer.leaves):
+        return "only one of the two has a bias. Set use_bias to match."
+    if "mean" in layer.leaves:
+        return "the Flax layer uses the batch's statistics. Set use_running_average=True."
+    if layer.kind == "norm" and fault.error < _SMALL:
+        return "another epsilon, or rounding in the variance. Try use_fast_variance=False."
+    return "the two layers compute different things from the same weights. Compare their code."
+
+
+def _cause_between(search: Search, feeders: list[Slot], fault: Fault) -> str:
+    slot, graph = fault.slot, search.board.graph
+    here = [slot] if slot is not None else []
+    if heads := _attributes(search, [*feeders[-3:], *here], True).get("num_heads"):
+        return heads
+    if slot is not None and fault.error == math.inf:
+        if padding := _attributes(search, here, False).get("padding"):
+            return padding
+    ends = {other.tap.output for other in search.slots.ordered if other.tap and other is not slot}
+    values = graph.outputs.values() if slot is None or slot.tap is None else [slot.tap.input]
+    ops = graph.upstream([value for value in values if value is not None], ends.__contains__)
+    earlier = [other for other in feeders if other.tap is not None]
+    calls = [call for other in earlier[-1:] for call in search.board.chosen[other].calls if call]
+    log = search.board.recording.log
+    log = log[max((call.stop for call in calls), default=0) : fault.call and fault.call.start]
+    ours = _flax_operations(ops)
+    theirs = [*dict.fromkeys(_call_text(*entry) for entry in log if _is_notable(entry[0]))]
+    start = name_of(search, feeders[-1]) if feeders else "the model's input"
+    end = "the output" if slot is None else slot.layer.name
+    title = "between these two layers" if feeders and slot is not None else "between these two"
+    lines = [
+        f"the operation {title}: {start} and {end}.",
+        f"  PyTorch runs: {some(theirs, 6) or 'no activation or pooling'}",
+        f"  Flax runs: {some(ours, 6) or 'no activation or pooling'}",
+    ]
+    return "\n".join(lines + [f"  {hint}" for hint in _hints(ours, log, feeders, slot)])
+
+
+def _is_notable(function: str) -> bool:
+    return any(word in function for word in _TORCH_WORDS)
+
+
+def _call_text(function: str, settings: str) -> str:
+    return f"{function}({settings})" if settings and len(settings) < 80 else function
+
+
+def _flax_operations(ops: list[Op]) -> list[str]:
+    cubes = any(op.name == "integer_pow" and op.params["y"] == 3 for op in ops)
+    names = []
+    for op in ops:
+        name = op.within or _PRIMITIVES.get(op.name, "")
+        if name.endswith("_pool"):
+            name += f"(window={op.params['window_dimensions'][1:-1]}, padding={op.params['padding'][1:-1]})"
+        names.append("tanh gelu" if name == "tanh" and cubes else name)
+    return [name for name in dict.fromkeys(names) if name]
+
+
+def _hints(
+    ours: list[str], log: list[tuple[str, str]], feeders: list[Slot], slot: Slot | None
+) -> list[str]:
+    theirs = " ".join(f"{function}({settings})" for function, settings in log)
+    hints = []
+    if "tanh gelu" in ours and "gelu" in theirs and "tanh" not in theirs:
+        hints.append("Flax's gelu is the tanh form by default. Pass approximate=False.")
+    if "exact gelu" in ours and "tanh" in theirs:
+        hints.append("PyTorch has the tanh form of gelu here. Pass approximate=True.")
+    if "pool" in theirs and any("_pool" in name for name in ours):
+        hints.append(
+            "PyTorch pads a pool equally on both sides, and 'SAME' does not. Give the padding as pairs, such as ((1, 1), (1, 1))."
+        )
+    if any("softmax" in name for name in ours) and len(feeders) > 1:
+        hints.append("In attention, compare the head count, the scale, the mask and the positions.")
+    if any(other.layer.kind == "recurrent" for other in feeders):
+        hints.append("In a recurrent layer, compare batch_first, the direction and the activation.")
+    if not feeders and slot is not None:
+        hints.append("If the two models take their input in different forms, pass torch_sample=.")
+    return hints

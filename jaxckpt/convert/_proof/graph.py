@@ -1,0 +1,128 @@
+"""A traced computation as a flat list of operations, evaluated on demand."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+
+from jaxckpt.convert._target import Leaf, Place
+from jaxckpt.convert._views import Shape
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Op:
+    """Attributes:
+    within: The outermost named JAX function that it is part of, such as `relu`.
+    """
+
+    name: str
+    run: Callable[..., Sequence[Any]]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    params: dict[str, Any]
+    within: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Tap:
+    """The values that enter and leave a module, in one turn of the scans around it."""
+
+    turn: tuple[int, ...]
+    input: int | None
+    output: int
+
+
+@dataclasses.dataclass
+class Graph:
+    """Values are numbers. One that is pinned stands in for whatever would compute it.
+
+    Attributes:
+        inputs: The values that are the sample.
+        leaves: The value of each leaf, or of each slice of one that a scan runs over.
+    """
+
+    ops: list[Op] = dataclasses.field(default_factory=list)
+    types: list[Any] = dataclasses.field(default_factory=list)
+    producer: dict[int, int] = dataclasses.field(default_factory=dict)
+    consumers: dict[int, list[int]] = dataclasses.field(default_factory=dict)
+    inputs: list[int] = dataclasses.field(default_factory=list)
+    leaves: dict[Leaf, int] = dataclasses.field(default_factory=dict)
+    taps: dict[Place, list[Tap]] = dataclasses.field(default_factory=dict)
+    outputs: dict[str, int] = dataclasses.field(default_factory=dict)
+    _pins: dict[int, Callable[[], Any]] = dataclasses.field(default_factory=dict)
+    _cache: dict[int, Any] = dataclasses.field(default_factory=dict)
+    _furthest: int = -1
+
+    def new_value(self, abstract: Any) -> int:
+        self.types.append(abstract)
+        return len(self.types) - 1
+
+    def add(self, op: Op) -> None:
+        for value in op.inputs:
+            self.consumers.setdefault(value, []).append(len(self.ops))
+        self.producer.update(dict.fromkeys(op.outputs, len(self.ops)))
+        self.ops.append(op)
+
+    def shape(self, value: int) -> Shape:
+        return tuple(self.types[value].shape)
+
+    def pin(self, value: int, make: Callable[[], Any] | None) -> None:
+        """Fixes a value, or with None frees it, and forgets all that was computed from it."""
+        if make is not None:
+            self._pins[value] = make
+        elif self._pins.pop(value, None) is None:
+            return
+        stale, seen = [value], set()
+        while stale:
+            self._cache.pop(value := stale.pop(), None)
+            for index in self.consumers.get(value, ()):
+                if index <= self._furthest and index not in seen:
+                    seen.add(index)
+                    stale += [out for out in self.ops[index].outputs if out not in self._pins]
+
+    def is_pinned(self, value: int) -> bool:
+        return value in self._pins
+
+    def get(self, wanted: int) -> Any:
+        needed, pending = set(), [wanted]
+        while pending:
+            if (value := pending.pop()) in self._cache:
+                continue
+            if value in self._pins:
+                self._cache[value] = self._pins[value]()
+            elif (index := self.producer[value]) not in needed:
+                needed.add(index)
+                pending += self.ops[index].inputs
+        self._furthest = max([self._furthest, *needed])
+        with jax.default_matmul_precision("highest"):
+            for op in (self.ops[index] for index in sorted(needed)):
+                results = op.run(*(self._cache[value] for value in op.inputs))
+                pairs = zip(op.outputs, results, strict=True)
+                self._cache.update(pair for pair in pairs if pair[0] not in self._pins)
+        return self._cache[wanted]
+
+    def release(self, position: int) -> None:
+        """Frees the values that no operation from `position` on reads."""
+        for value in [v for v in self._cache if self.consumers.get(v, [-1])[-1] < position]:
+            del self._cache[value]
+
+    def upstream(self, values: Iterable[int], stop: Callable[[int], bool]) -> list[Op]:
+        """Returns the operations that lead to `values`, back as far as those that `stop` picks."""
+        found, pending = set(), list(values)
+        while pending:
+            value = pending.pop()
+            if not stop(value) and value in self.producer and self.producer[value] not in found:
+                found.add(self.producer[value])
+                pending += self.ops[self.producer[value]].inputs
+        return [self.ops[index] for index in sorted(found)]
+
+    def downstream(self, value: int, most: int) -> list[Op]:
+        """Returns the nearest operations that follow from `value`."""
+        found, values = {}, [value]
+        for value in values:
+            for index in self.consumers.get(value, ()):
+                if index not in found and len(found) < most:
+                    found[index] = self.ops[index]
+                    values += self.ops[index].outputs
+        return list(found.values())

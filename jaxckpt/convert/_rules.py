@@ -1,0 +1,101 @@
+"""The caller's `rename`, `skip`, `layouts` and `tied`."""
+
+import dataclasses
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+from jaxckpt._errors import CheckpointError, choices
+
+Regex: TypeAlias = str | re.Pattern[str]
+Renames: TypeAlias = Iterable[tuple[Regex, Any]] | Mapping[str, Any]
+Skips: TypeAlias = Regex | Iterable[Regex]
+
+_LAYOUTS = {
+    "linear": "",
+    "in_out": "",
+    "conv": "",
+    "conv_transpose": "",
+    "transpose_kernel": "",
+    "flatten": r":[1-9]\d*",
+    "unflatten": r":[1-9]\d*",
+    "split": r":[^:,]+(,[^:,]+)+(:[1-9]\d*)?",
+    "join": r":[^:,]+(,[^:,]+)+(:[1-9]\d*)?",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    renames: list[tuple[re.Pattern[str], Any]]
+    skips: list[re.Pattern[str]]
+    layouts: list[tuple[re.Pattern[str], str, str]]
+
+    @staticmethod
+    def of(rename: Renames, skip: Skips, layouts: Mapping[str, str] | None) -> "Rules":
+        pairs: list[Any] = list(rename.items() if isinstance(rename, Mapping) else rename or ())
+        if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+            raise CheckpointError(f"rename takes a list of (regex, replacement), not {rename!r}.")
+        skips = [skip] if isinstance(skip, str | re.Pattern) else list(skip or ())
+        if not isinstance(layouts, Mapping | None):
+            raise CheckpointError(f"layouts takes a dict from regex to layout, not {layouts!r}.")
+        return Rules(
+            [(_compiled(pattern, "rename"), replacement) for pattern, replacement in pairs],
+            [_whole_components(pattern, "skip") for pattern in skips],
+            [
+                (_whole_components(pattern, "layouts"), *_layout(text))
+                for pattern, entries in (layouts or {}).items()
+                for text in str(entries).split()
+            ],
+        )
+
+    def renamed(self, name: str) -> str:
+        for pattern, replacement in self.renames:
+            try:
+                name = pattern.sub(replacement, name)
+            except (re.error, IndexError, TypeError) as error:
+                raise CheckpointError(
+                    f"rename has the bad replacement {replacement!r}: {error}."
+                ) from None
+        return name
+
+    def skips_any(self, *names: str) -> bool:
+        return any(_matches(pattern, names) for pattern in self.skips)
+
+    def layouts_for(self, *names: str) -> dict[str, str]:
+        """Returns each kind of layout that is given for a layer, with its arguments."""
+        return {kind: rest for pattern, kind, rest in self.layouts if _matches(pattern, names)}
+
+    def idle_layouts(self, names: list[str]) -> list[str]:
+        return [kind for pattern, kind, _ in self.layouts if not _matches(pattern, names)]
+
+
+def _matches(pattern: re.Pattern[str], names: Iterable[str]) -> bool:
+    return any(
+        pattern.search(spelling)
+        for name in names
+        for spelling in (name, name.replace("/", "."), name.replace(".", "/"))
+    )
+
+
+def _compiled(pattern: Any, argument: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except (re.error, TypeError) as error:
+        raise CheckpointError(f"{argument} has the bad regex {pattern!r}: {error}.") from None
+
+
+def _whole_components(pattern: Any, argument: str) -> re.Pattern[str]:
+    given = _compiled(pattern, argument)
+    # Flags such as (?i) are in `given.flags`, and may stand only at the start.
+    text = re.sub(r"^\(\?[a-zA-Z]+\)", "", given.pattern)
+    return re.compile(rf"(?<![^./])(?:{text})(?:(?![^./])|(?<=[./]))", given.flags)
+
+
+def _layout(text: str) -> tuple[str, str]:
+    kind, _, rest = text.partition(":")
+    if kind not in _LAYOUTS:
+        raise CheckpointError(f"There is no layout {kind!r}. {choices(kind, _LAYOUTS)}")
+    if not re.fullmatch(kind + _LAYOUTS[kind], text):
+        example = {"": "", _LAYOUTS["flatten"]: ":16"}.get(_LAYOUTS[kind], ":query,key,value")
+        raise CheckpointError(f"The layout {text!r} is not of the form {kind + example!r}.")
+    return kind, rest

@@ -1,0 +1,187 @@
+"""The PyTorch side: named tensors from a file, a state dict or a module."""
+
+import dataclasses
+import os
+import sys
+import weakref
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from jaxckpt._errors import CheckpointError, ConversionError, NotFoundError, choices
+from jaxckpt._formats.lazy import lazy_array
+from jaxckpt._formats.source import Source, Unreadable, read_origins
+from jaxckpt._tree.dtypes import EXTENDED, HostArray, dtype_from_name
+from jaxckpt._tree.nodes import MAX_DEPTH, Array
+from jaxckpt.convert._facts import Facts
+from jaxckpt.convert._weights import Weights, find_weights, read_torch, unread, unwrapped
+
+
+@dataclasses.dataclass
+class Tensors:
+    """Tensors that have not been read yet.
+
+    Attributes:
+        borrowed: Whether reading gives views of the caller's memory.
+        module: The `torch.nn.Module` that they belong to, if one was given. Only it gives the rest.
+        facts: Those of each submodule, by name.
+        parameters: The trainable tensors, in the module's order.
+        torch_names: The names in the module's `state_dict()`, with any wrapper's prefix.
+    """
+
+    label: str
+    nodes: dict[str, Array]
+    borrowed: bool
+    module: Any = None
+    facts: dict[str, Facts] = dataclasses.field(default_factory=dict)
+    parameters: dict[str, "weakref.ref[Any]"] = dataclasses.field(default_factory=dict)
+    torch_names: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def read(self, name: str) -> HostArray:
+        return read_origins(self.nodes[name])[self.nodes[name]]
+
+    def identity(self, name: str) -> Hashable:
+        """Returns a value that is equal for the names of one tied tensor."""
+        origin = self.nodes[name].origin
+        return origin if callable(origin) else id(origin)
+
+    def is_ordered(self) -> bool:
+        """Whether the tensors are in the module's order. safetensors files are sorted instead."""
+        if self.module is not None:
+            return True
+        names = list(self.nodes)
+        position = {name: index for index, name in enumerate(names)}
+        weights = [name for name in names if name.endswith("weight")]
+        biases = {name: position.get(name.removesuffix("weight") + "bias") for name in weights}
+        follows = [at > position[name] for name, at in biases.items() if at is not None]
+        return all(follows) if follows else weights != sorted(weights)
+
+    def tie(self, tied: Mapping[str, str]) -> None:
+        """Adds the names that a file leaves out because another holds the same tensor."""
+        for name, other in tied.items():
+            if other not in self.nodes:
+                raise NotFoundError(f"{self.label} has no {other!r}. {choices(other, self.nodes)}")
+            self.nodes.setdefault(name, self.nodes[other])
+
+
+def is_torch(value: Any, class_path: str) -> bool:
+    """Like `isinstance`, without importing torch: if it is not loaded, nothing is of its types."""
+    cls: Any = sys.modules.get("torch")
+    for name in class_path.split("."):
+        cls = getattr(cls, name, None)
+    return cls is not None and isinstance(value, cls)
+
+
+def open_tensors(source: Any, key: str | None) -> Tensors:
+    if is_torch(source, "nn.Module"):
+        try:
+            return _of_module(source if key is None else source.get_submodule(key))
+        except AttributeError as error:
+            raise NotFoundError(f"key={key!r} is no submodule: {error}.") from error
+    if isinstance(source, str | os.PathLike):
+        label, nodes = unread(read_torch(source, key=key))  # type: ignore[arg-type]
+        return Tensors(label, dict(nodes), borrowed=False)
+    if not isinstance(source, Mapping):
+        raise CheckpointError(
+            "The source must be a path, a Hub id, a state dict or a torch.nn.Module, "
+            f"not of type {type(source).__name__}."
+        )
+    label = unread(source)[0] if isinstance(source, Weights) else "the state dict"
+    _, nodes = unread(find_weights(Source.of(with_nodes(source), label), key))
+    return Tensors(label, dict(nodes), borrowed=not isinstance(source, Weights))
+
+
+def with_nodes(value: Any, depth: int = 0) -> Any:
+    """Returns a tree with a node in place of each torch tensor."""
+    if isinstance(value, Weights):
+        return unread(value)[1]
+    if is_torch(value, "nn.Module"):
+        value = value.state_dict()
+    if isinstance(value, Mapping) and depth <= MAX_DEPTH:
+        return {key: with_nodes(child, depth + 1) for key, child in value.items()}
+    if not is_torch(value, "Tensor"):
+        return value
+    if value.is_meta or is_torch(value, "nn.parameter.UninitializedTensorMixin"):
+        return Unreadable("without values, as on the meta device or in a lazy module")
+    if value.is_quantized or str(value.layout) != "torch.strided":
+        return Unreadable("quantised" if value.is_quantized else "sparse")
+    try:
+        dtype = dtype_from_name(str(value.dtype).removeprefix("torch."))
+    except ValueError:
+        return Unreadable(f"of dtype {value.dtype}, which NumPy has no match for")
+    place = (value.data_ptr(), value.shape, value.stride(), value.dtype)
+    return lazy_array(value.shape, dtype, _Live(place, value))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Live:
+    """Gives a tensor's values when called. Those of tied weights are equal."""
+
+    place: Hashable
+    tensor: Any = dataclasses.field(compare=False)
+
+    def __call__(self) -> HostArray:
+        return to_numpy(self.tensor)
+
+
+def to_numpy(tensor: Any) -> HostArray:
+    """Returns a tensor's values, sharing its memory if it is on the CPU."""
+    name = str(tensor.dtype).removeprefix("torch.")
+    if name in EXTENDED:
+        tensor = tensor.detach().view(getattr(_torch(), f"uint{8 * tensor.element_size()}"))
+    values: HostArray = tensor.numpy(force=True)
+    return values.view(EXTENDED[name]) if name in EXTENDED else values
+
+
+def to_tensor(array: HostArray) -> Any:
+    """Returns a torch tensor with a copy of the values."""
+    torch, name = _torch(), array.dtype.name
+    if name not in EXTENDED:
+        return torch.from_numpy(array.copy())
+    return torch.from_numpy(array.copy().view(f"u{array.itemsize}")).view(getattr(torch, name))
+
+
+def _torch() -> Any:
+    try:
+        import torch
+    except ImportError:
+        raise ConversionError("Making PyTorch tensors needs torch: pip install torch") from None
+    return torch
+
+
+def _of_module(module: Any) -> Tensors:
+    nn, label = _torch().nn, "the PyTorch module"
+    state = {k: v for k, v in module.state_dict(keep_vars=True).items() if is_torch(v, "Tensor")}
+    if not state:
+        raise ConversionError(f"The {type(module).__name__} has no parameters or buffers.")
+    torch_names = dict(zip(unwrapped(list(state)), state, strict=True))
+    plain = Source.of({name: with_nodes(state[own]) for name, own in torch_names.items()}, label)
+    _, nodes = unread(find_weights(plain, None))
+    stock: Any = {
+        nn.Linear: "linear",
+        nn.Embedding: "embedding",
+        (nn.Conv1d, nn.Conv2d, nn.Conv3d): "conv",
+        (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d): "conv_transpose",
+    }
+    tensors = Tensors(label, dict(nodes), True, module, torch_names=torch_names)
+    tensors.facts = {name: Facts.of(sub, stock) for name, sub in submodules(tensors).items()}
+    names = {own: name for name, own in torch_names.items()}
+    tensors.parameters = {
+        names[own]: weakref.ref(parameter)
+        for own, parameter in module.named_parameters()
+        if own in names
+    }
+    return tensors
+
+
+def submodules(tensors: Tensors) -> dict[str, Any]:
+    """Returns the modules that tensors lie under, named as the tensors are."""
+    modules, found = dict(tensors.module.named_modules(remove_duplicate=False)), {}
+    for name, own in tensors.torch_names.items():
+        while own:
+            own, last = own.rpartition(".")[::2]
+            if last == "_orig_mod" or not name:
+                continue
+            name = name.rpartition(".")[0]
+            if own in modules:
+                found.setdefault(name, modules[own])
+    return found
