@@ -72,7 +72,9 @@ def text(*extras):
             "token_type_ids": rng.integers(2, size=(2, 7)),
             "head_mask": None,
         }
-        return {"input_ids": ids, "attention_mask": np.ones_like(ids)} | {e: known[e] for e in extras}
+        return {"input_ids": ids, "attention_mask": np.ones_like(ids)} | {
+            e: known[e] for e in extras
+        }
 
     return sample
 
@@ -119,9 +121,17 @@ def resnet18_from_its_file():
 
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
-WIDE, WORDS, PATCHES = {"intermediate_size": 48}, {"vocab_size": 99}, {"image_size": 32, "patch_size": 8}
+WIDE, WORDS, PATCHES = (
+    {"intermediate_size": 48},
+    {"vocab_size": 99},
+    {"image_size": 32, "patch_size": 8},
+)
 WHISPER = {
-    **{f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in (("layers", 2), ("attention_heads", 4), ("ffn_dim", 48))},
+    **{
+        f"{side}_{name}": size
+        for side in ("encoder", "decoder")
+        for name, size in (("layers", 2), ("attention_heads", 4), ("ffn_dim", 48))
+    },
     **{f"{name}_token_id": 1 for name in ("pad", "bos", "eos", "decoder_start")},
     **{"d_model": 32, "num_mel_bins": 8, "max_source_positions": 10, "max_target_positions": 16},
 }
@@ -150,12 +160,32 @@ PRETRAINED = {
 SMALL = {
     name: functools.partial(small, getattr(hf, name), getattr(hf, f"Flax{name}"), config, sample)
     for name, config, sample in [
-        ("GPT2LMHeadModel", hf.GPT2Config(n_embd=32, n_layer=2, n_head=4, **WORDS), text("position_ids")),
-        ("BertForMaskedLM", hf.BertConfig(**SIZES, **WIDE, **WORDS), text("token_type_ids", "position_ids", "head_mask")),
-        ("DistilBertModel", hf.DistilBertConfig(dim=32, n_layers=2, n_heads=4, hidden_dim=48, **WORDS), text()),
+        (
+            "GPT2LMHeadModel",
+            hf.GPT2Config(n_embd=32, n_layer=2, n_head=4, **WORDS),
+            text("position_ids"),
+        ),
+        (
+            "BertForMaskedLM",
+            hf.BertConfig(**SIZES, **WIDE, **WORDS),
+            text("token_type_ids", "position_ids", "head_mask"),
+        ),
+        (
+            "DistilBertModel",
+            hf.DistilBertConfig(dim=32, n_layers=2, n_heads=4, hidden_dim=48, **WORDS),
+            text(),
+        ),
         ("ViTForImageClassification", hf.ViTConfig(**SIZES, **WIDE, **PATCHES), pixels),
-        ("ResNetForImageClassification", hf.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[2, 2]), pixels),
-        ("LlamaForCausalLM", hf.LlamaConfig(**SIZES, **WIDE, **WORDS, num_key_value_heads=2), text("position_ids")),
+        (
+            "ResNetForImageClassification",
+            hf.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[2, 2]),
+            pixels,
+        ),
+        (
+            "LlamaForCausalLM",
+            hf.LlamaConfig(**SIZES, **WIDE, **WORDS, num_key_value_heads=2),
+            text("position_ids"),
+        ),
         ("Dinov2Model", hf.Dinov2Config(**SIZES, **PATCHES), pixels),
         ("WhisperForConditionalGeneration", hf.WhisperConfig(**WHISPER, **WORDS), speech),
     ]
@@ -167,7 +197,11 @@ def convert(entry: Entry) -> tuple[jaxckpt.Conversion, float, float]:
     seen, unseen = (entry.sample(np.random.default_rng(seed)) for seed in range(2))
     start = time.perf_counter()
     conversion = jaxckpt.from_torch(
-        entry.source, entry.target, sample=seen, torch_sample=entry.torch_sample(seen), rename=entry.rename
+        entry.source,
+        entry.target,
+        sample=seen,
+        torch_sample=entry.torch_sample(seen),
+        rename=entry.rename,
     )
     seconds = time.perf_counter() - start
     with torch.no_grad():
@@ -179,7 +213,11 @@ def convert(entry: Entry) -> tuple[jaxckpt.Conversion, float, float]:
             actual = entry.target.apply(conversion.weights, **unseen)[0]
         else:
             actual = entry.target.apply(conversion.weights, unseen)
-    return conversion, np.linalg.norm(np.asarray(actual) - expected) / np.linalg.norm(expected), seconds
+    return (
+        conversion,
+        np.linalg.norm(np.asarray(actual) - expected) / np.linalg.norm(expected),
+        seconds,
+    )
 
 
 def main(argv: list[str]) -> None:

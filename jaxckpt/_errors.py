@@ -62,8 +62,10 @@ def choices(given: object, known: Iterable[str]) -> str:
     return f"Choose from {', '.join(map(repr, names))}."
 
 
-def columns(rows: Sequence[tuple[str, str]]) -> str:
+def columns(rows: Sequence[tuple[str, str]], most: int | None = None) -> str:
     """Returns indented lines of a name and a remark, with the remarks aligned."""
+    if most is not None and len(rows) > most:
+        rows = [*rows[:most], ("...", f"and {len(rows) - most:,} more")]
     width = max((len(name) for name, _ in rows), default=0)
     return "\n".join(f"  {name:<{width}}  {remark}" for name, remark in rows)
 

@@ -24,7 +24,9 @@ def torch_cnn():
     )
 
 
-def cnn(padding=PADS, strides=2, groups=2, act=nn.relu, pool=PADS, epsilon=1e-5, tanh=False, last=1):
+def cnn(
+    padding=PADS, strides=2, groups=2, act=nn.relu, pool=PADS, epsilon=1e-5, tanh=False, last=1
+):
     def forward(self, x):
         x = nn.GroupNorm(groups, epsilon=1e-5)(nn.Conv(4, (3, 3), strides, padding)(x))
         x = nn.Conv(4, (3, 3))(nn.max_pool(act(x), (3, 3), (2, 2), pool))
@@ -121,7 +123,9 @@ def test_tolerance_is_the_callers_to_set():
 
 
 def test_missing_and_extra_layers_are_listed():
-    module = randomised(tnn.Sequential(tnn.Linear(12, 7), tnn.LayerNorm(7), tnn.Linear(7, 3, False)))
+    module = randomised(
+        tnn.Sequential(tnn.Linear(12, 7), tnn.LayerNorm(7), tnn.Linear(7, 3, False))
+    )
     model = linen_model(lambda self, x: nn.Dense(3)(nn.Dense(7)(x)))
     report = refusal(module, model, SEQUENCE).conversion.report
     assert (report.missing, report.unexpected) == (["params/Dense_0/bias"], ["1/weight", "1/bias"])
@@ -132,7 +136,12 @@ def test_outputs_that_are_nan_or_of_another_shape_prove_nothing():
     module = randomised(tnn.Linear(12, 3))
     model = linen_model(lambda self, x: nn.Dense(3)(x))
     assert "gives NaN" in str(refusal(module, model, np.full((2, 12), np.nan, "f")))
-    assert refusal(module, linen_model(lambda s, x: nn.Dense(3)(x) * jnp.nan), SEQUENCE).conversion.error == np.inf
+    assert (
+        refusal(
+            module, linen_model(lambda s, x: nn.Dense(3)(x) * jnp.nan), SEQUENCE
+        ).conversion.error
+        == np.inf
+    )
     pooled = linen_model(lambda self, x: nn.Dense(3)(x).mean(1))
     assert "[2, 3] in Flax, [2, 5, 3] in PyTorch" in str(refusal(module, pooled, SEQUENCE))
 

@@ -82,7 +82,9 @@ def test_gate_and_up_find_their_places_fused_or_apart(theirs, ours):
         up, gate = jnp.split(self.a(x), 2, -1) if ours else (self.a(x), self.b(x))
         return self.c(nnx.silu(gate) * up)
 
-    first = {"both": tnn.Linear(12, 32)} if theirs else {n: tnn.Linear(12, 16) for n in ("gate", "up")}
+    first = (
+        {"both": tnn.Linear(12, 32)} if theirs else {n: tnn.Linear(12, 16) for n in ("gate", "up")}
+    )
     layers = {name: nnx.Linear(12, 32 if ours else 16, **R) for name in ("a" if ours else "ab")}
     model = nnx_model(flax, c=nnx.Linear(16, 12, **R), **layers)
     proven(torch_model(forward, down=tnn.Linear(16, 12), **first), model, SEQUENCE)
@@ -299,7 +301,11 @@ def test_deep_bidirectional_lstm_with_its_directions_built_in_reverse(framework)
         nnx.Bidirectional(*(nnx.RNN(nnx.OptimizedLSTMCell(12, 6, **R)) for _ in range(2)))
         for _ in range(3)
     ]
-    model = linen_model(flax) if framework == "linen" else nnx.Sequential(*layers, nnx.Linear(12, 3, **R))
+    model = (
+        linen_model(flax)
+        if framework == "linen"
+        else nnx.Sequential(*layers, nnx.Linear(12, 3, **R))
+    )
     proven(module, model, SEQUENCE)
 
 
@@ -325,7 +331,9 @@ def test_several_inputs_and_call_kwargs():
     options = {"sample": (mask, ids), "torch_sample": {"ids": ids, "mask": torch.tensor(mask)}}
     with pytest.raises(jaxckpt.ConversionError, match=r"evaluation mode.*call_kwargs"):
         jaxckpt.from_torch(module, linen_model(flax), **options)
-    conversion = jaxckpt.from_torch(module, linen_model(flax), call_kwargs={"train": False}, **options)
+    conversion = jaxckpt.from_torch(
+        module, linen_model(flax), call_kwargs={"train": False}, **options
+    )
     assert conversion.error < 1e-6
     assert conversion.report.differences == []
 
@@ -346,7 +354,10 @@ def test_bfloat16_has_its_own_tolerance():
     model = linen_model(lambda self, x: Block()(Block()(Block()(x)[0])[0])[0])
     conversion = jaxckpt.from_torch(module, model, sample=SEQUENCE)
     assert 1e-4 < conversion.error < 5e-2
-    assert error(call(model, conversion.weights, SEQUENCE), torch_output(module.float(), SEQUENCE)) < 5e-6
+    assert (
+        error(call(model, conversion.weights, SEQUENCE), torch_output(module.float(), SEQUENCE))
+        < 5e-6
+    )
 
 
 def test_layers_that_never_ran_are_matched_by_name_and_listed():
@@ -369,7 +380,9 @@ def test_sample_that_cannot_tell_siblings_apart_is_said_to():
 
 def test_new_head_keeps_its_values_and_the_rest_is_still_checked():
     module = torch_model(
-        lambda self, x: self.head(self.body(x).relu()), body=tnn.Linear(12, 7), head=tnn.Linear(7, 3)
+        lambda self, x: self.head(self.body(x).relu()),
+        body=tnn.Linear(12, 7),
+        head=tnn.Linear(7, 3),
     )
     model = linen_model(lambda self, x: nn.Dense(5, name="head")(nn.relu(nn.Dense(7)(x))))
     with pytest.raises(jaxckpt.ConversionError, match=r"head/kernel +mismatched"):
@@ -394,7 +407,9 @@ def test_torch_module_is_left_as_found_and_shares_no_memory():
     before, seed = copy.deepcopy(module.state_dict()), torch.get_rng_state()
 
     def flax(self, x):
-        return nn.BatchNorm(True)(nn.Dense(64)(2 * x)) + self.param("s", nn.initializers.zeros, (64,))
+        return nn.BatchNorm(True)(nn.Dense(64)(2 * x)) + self.param(
+            "s", nn.initializers.zeros, (64,)
+        )
 
     given = torch.tensor(x := normal(4, 12))
     conversion = jaxckpt.from_torch(module, linen_model(flax), sample=x, torch_sample=given)

@@ -8,12 +8,12 @@ from typing import Any
 
 from absl import flags
 
-from jaxckpt._cli import diff, export, ls, prune, show, verify
+from jaxckpt._cli import convert, diff, export, ls, prune, show, verify
 from jaxckpt._cli.output import UsageError, complain
 from jaxckpt._errors import CheckpointError, choices
 
 _COMMANDS: dict[str, Any] = {
-    module.USAGE.split()[0]: module for module in (ls, show, verify, diff, export, prune)
+    module.USAGE.split()[0]: module for module in (ls, show, verify, diff, export, prune, convert)
 }
 _FAILURE, _MISUSE, _INTERRUPTED = 1, 2, 130
 
@@ -54,7 +54,7 @@ def _run(arguments: list[str]) -> int:
     flags.DEFINE_bool("trusted", False, "Let a pickle run its code.", flag_values=values)
     command.define_flags(values)
     if wants_help:
-        lines = [f"  --{name:<9} {values[name].help}" for name in values if "-" not in name]
+        lines = [f"  --{name:<12} {values[name].help}" for name in values if "-" not in name]
         print(f"usage: jaxckpt {command.USAGE}\n\n{command.__doc__.strip()}\n", *lines, sep="\n")
         return 0
     paths = values(["jaxckpt", *arguments])[2:]
@@ -65,5 +65,5 @@ def _run(arguments: list[str]) -> int:
 
 
 def _overview() -> str:
-    lines = [f"  {c.USAGE:<20} {c.__doc__.splitlines()[0]}" for c in _COMMANDS.values()]
+    lines = [f"  {c.USAGE:<21} {c.__doc__.splitlines()[0]}" for c in _COMMANDS.values()]
     return "\n".join(["usage: jaxckpt COMMAND [flags]\n", *lines, "\nEach has its own --help."])

@@ -62,16 +62,20 @@ def run(values: flags.FlagValues, source_path: str, target_path: str) -> int:
             functions.export_safetensors(target, tree)
         elif not is_state:
             functions.save(target.path, tree, backend=form)
-        elif target.is_file() or target.names():
-            raise CheckpointError(f"{target} is not empty. A run is exported into a new folder.")
         else:
-            Checkpoint(target.path, backend=form).save(State(**tree))
+            Checkpoint(empty_folder(target).path, backend=form).save(State(**tree))
     nbytes = sum(array.nbytes for array in written)
     if values.json:
         print_json({"path": target.path, "format": form, "arrays": len(written), "nbytes": nbytes})
     else:
         say(f"Wrote {count(len(written), 'array')}, {size_text(nbytes)}, to {target} as {form}.")
     return 0
+
+
+def empty_folder(target: Location) -> Location:
+    if target.is_file() or target.names():
+        raise CheckpointError(f"{target} is not empty. A run is written into a new folder.")
+    return target
 
 
 def _floating_dtype(name: str) -> np.dtype[Any]:

@@ -14,6 +14,7 @@ from jaxckpt._formats.parsing import check_header_size
 from jaxckpt._storage.location import Location, PathLike
 from jaxckpt._tree.nodes import Array, Branch, type_name
 from jaxckpt.convert import _optimizer, _plan_json
+from jaxckpt.convert._flax_model import open_with_sample
 from jaxckpt.convert._plan import Plan
 from jaxckpt.convert._report import Report
 from jaxckpt.convert._source import Tensors, open_tensors, to_tensor
@@ -119,27 +120,46 @@ class Conversion:
             write(self.to_json().encode())
 
     @classmethod
-    def from_json(cls, text: str, target: Any = None) -> "Conversion":
+    def from_json(
+        cls,
+        text: str,
+        target: Any = None,
+        *,
+        sample: Any = None,
+        call_kwargs: Mapping[str, Any] | None = None,
+    ) -> "Conversion":
         """Returns the conversion whose `to_json()` gave `text`, ready to `apply`.
 
         Args:
-            target: Variables, an NNX module or Haiku's pair, whose containers, shardings and
-                skipped leaves the results take. Without one they are dicts of the loaded leaves.
+            target: As for `from_torch`. The results take its containers, shardings and skipped
+                leaves. Without one they are dicts of the loaded leaves.
+            sample, call_kwargs: What a Linen module needs to show its variables.
         """
         if isinstance(text, os.PathLike):
             raise CheckpointError("from_json takes the text. For a file, use Conversion.load.")
-        return cls._of(_plan_json.decode(text, "The text"), target)
+        return cls._of(_plan_json.decode(text, "The text"), target, sample, call_kwargs)
 
     @classmethod
-    def load(cls, path: PathLike, target: Any = None) -> "Conversion":
+    def load(
+        cls,
+        path: PathLike,
+        target: Any = None,
+        *,
+        sample: Any = None,
+        call_kwargs: Mapping[str, Any] | None = None,
+    ) -> "Conversion":
         """Like `from_json`, from a file."""
         file = existing(path)
         check_header_size(file, file.size())
-        return cls._of(_plan_json.decode(file.read_bytes(), str(file)), target)
+        return cls._of(_plan_json.decode(file.read_bytes(), str(file)), target, sample, call_kwargs)
 
     @classmethod
-    def _of(cls, plan: Plan, target: Any) -> "Conversion":
-        opened = _bare_target(plan) if target is None else open_target(target)
+    def _of(cls, plan: Plan, target: Any, sample: Any, call_kwargs: Any) -> "Conversion":
+        opened = (
+            _bare_target(plan)
+            if target is None
+            else open_with_sample(target, sample, call_kwargs)[0]
+        )
         _check_fits(plan, opened, "The target")
         others = [
             n
@@ -151,8 +171,21 @@ class Conversion:
         return cls(plan, Origin(opened), Report(loaded=list(plan.recipes), skipped=others))
 
 
-def plan_of(conversion: Conversion) -> Plan:
-    return conversion._plan
+def training_fields(conversion: Conversion, weights: Any) -> tuple[Any, Any]:
+    """Returns `params` and `model_state`, as each framework's training loops divide the weights."""
+    plan = conversion._plan
+    if plan.form == "pair":
+        return weights[0], weights[1]
+    if plan.form == "variables":
+        return weights.get("params", {}), {k: tree for k, tree in weights.items() if k != "params"}
+    if plan.form == "tree":
+        return weights, {}
+    from flax import nnx
+
+    state = nnx.state(weights) if isinstance(weights, nnx.Module) else nnx.State(weights)
+    trainable = {recipe.path for recipe in plan.recipes.values() if recipe.trainable}
+    params, rest = nnx.split_state(state, (nnx.Param, lambda path, _: path in trainable), ...)
+    return params, rest
 
 
 def _bare_target(plan: Plan) -> Target:

@@ -11,7 +11,7 @@ import jax
 from jaxckpt._errors import CheckpointError, ConversionError
 from jaxckpt.convert._facts import Facts
 from jaxckpt.convert._source import is_torch, to_numpy
-from jaxckpt.convert._target import Place, Target, flax_facts, open_target
+from jaxckpt.convert._target import Place, Target, flax_facts, is_flax, open_target
 
 NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 """What tracing raises in a model whose Python code looks at its arrays' values."""
@@ -35,7 +35,7 @@ class Call:
         return Call(*jax.tree.map(convert, (self.args, self.kwargs)))
 
 
-def flax_call(model: Any, sample: Any, call_kwargs: Mapping[str, Any] | None) -> Call:
+def _flax_call(model: Any, sample: Any, call_kwargs: Mapping[str, Any] | None) -> Call:
     call = Call.of(sample, model.__call__ if callable(model) else None)
     call = call.map(lambda x: to_numpy(x).copy() if is_torch(x, "Tensor") else x)
     return Call(call.args, {**call.kwargs, **(call_kwargs or {})})
@@ -56,7 +56,18 @@ def calling_flax() -> Iterator[None]:
         ) from error
 
 
-def open_linen(module: Any, call: Call) -> Target:
+def open_with_sample(
+    target: Any, sample: Any, call_kwargs: Mapping[str, Any] | None
+) -> tuple[Target, Call | None]:
+    call = None if sample is None else _flax_call(target, sample, call_kwargs)
+    if not is_flax(target, "linen"):
+        return open_target(target), call
+    if call is None:
+        raise CheckpointError("A Linen module needs sample= to show its variables. Or pass those.")
+    return _open_linen(target, call), call
+
+
+def _open_linen(module: Any, call: Call) -> Target:
     """Returns a Linen module's variables. None is computed, unless it will keep its value."""
     from flax import linen
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxckpt._errors import CheckpointError, ConversionError, columns, count, some, warn
 from jaxckpt.convert._conversion import Conversion, Origin
-from jaxckpt.convert._flax_model import Call, flax_call, open_linen
+from jaxckpt.convert._flax_model import open_with_sample
 from jaxckpt.convert._layers.attributes import differences
 from jaxckpt.convert._layers.layout import Link
 from jaxckpt.convert._matching import Matching
@@ -16,7 +16,6 @@ from jaxckpt.convert._proof.torch_run import torch_calls
 from jaxckpt.convert._report import Report
 from jaxckpt.convert._rules import Renames, Rules, Skips
 from jaxckpt.convert._source import open_tensors
-from jaxckpt.convert._target import Target, is_flax, open_target
 from jaxckpt.convert._transfer import to_leaves
 
 _MOST_ROWS = 30
@@ -93,17 +92,6 @@ def from_torch(
         except ConversionError as error:
             failures.append(error)
     raise min(failures, key=lambda error: "PyTorch module failed" in str(error))
-
-
-def open_with_sample(
-    target: Any, sample: Any, call_kwargs: Mapping[str, Any] | None
-) -> tuple[Target, Call | None]:
-    call = None if sample is None else flax_call(target, sample, call_kwargs)
-    if not is_flax(target, "linen"):
-        return open_target(target), call
-    if call is None:
-        raise CheckpointError("A Linen module needs sample= to show its variables. Or pass those.")
-    return open_linen(target, call), call
 
 
 def _finish(matching: Matching, proof: Proof | None, strict: bool) -> Conversion:

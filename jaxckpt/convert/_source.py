@@ -50,8 +50,8 @@ class Tensors:
             return True
         names = list(self.nodes)
         position = {name: index for index, name in enumerate(names)}
-        weights = [name for name in names if name.endswith("weight")]
-        biases = {name: position.get(name.removesuffix("weight") + "bias") for name in weights}
+        weights = [name for name in names if "weight" in name.rpartition(".")[2]]
+        biases = {name: position.get("bias".join(name.rsplit("weight", 1))) for name in weights}
         follows = [at > position[name] for name, at in biases.items() if at is not None]
         return all(follows) if follows else weights != sorted(weights)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Literal, TypeAlias
@@ -172,7 +173,7 @@ def _purpose(form: str, path: Path, box: Any) -> Purpose:
         return next((kinds[name] for name in kinds if is_flax(box, "nnx", name)), "other")
     if form == "tree":
         return "parameter"
-    is_average = form == "pair" and len(path) > 1 and str(path[1]).endswith("_ema")
+    is_average = form == "pair" and re.search(r"_ema/\w+$|/(mean|var)$", path_name(path))
     return _COLLECTIONS.get(path[0], "statistic" if is_average else "other")
 
 

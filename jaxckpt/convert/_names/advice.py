@@ -6,37 +6,53 @@ from collections.abc import Mapping, Sequence
 from jaxckpt._errors import columns, count, some
 from jaxckpt.convert._names.entries import Source, Target
 from jaxckpt.convert._names.forms import Question
-from jaxckpt.convert._names.words import natural_order, shared_start
+from jaxckpt.convert._names.words import last_name, natural_order, shared_start
 
+RUN_INSTEAD = "With the PyTorch module as the source, and sample=, a run settles this instead."
 _MOST_ROWS = 12
-_RUN_INSTEAD = "With the PyTorch module as the source, and sample=, a run settles this instead."
 
 
-def which_source(candidates: Mapping[Target, Sequence[Source]], ordered: bool) -> str:
+def which_source(
+    candidates: Mapping[Target, Sequence[Source]], ordered: bool, *, with_renames: bool
+) -> str:
     rows = [
         (target.layer.name, f"{target.layer.summary()} fits {some(_origins(sources), 6)}")
         for target, sources in candidates.items()
     ]
+    table = columns(rows, _MOST_ROWS)
+    text = f"Names and shapes leave a choice for {count(len(rows), 'layer')}:\n{table}"
+    if not with_renames:
+        return text
     rules = "".join(f"    ({_raw(a)}, {_raw(b)}),\n" for a, b in _renames(candidates, ordered))
     return (
-        f"Names and shapes leave a choice for {count(len(rows), 'layer')}:\n{_table(rows)}\n"
-        "If the two models list these layers in the same order, which you must check, add:\n"
-        f"  rename=[\n{rules}  ]\n{_RUN_INSTEAD}"
+        f"{text}\nIf the two models list these layers in the same order, which you must check, "
+        f"add:\n  rename=[\n{rules}  ]"
     )
 
 
 def which_layout(questions: Sequence[Question]) -> str:
     rows = [(q.source.origin, f"{q.doubt}: {' or '.join(map(repr, q.answers))}") for q in questions]
+    likeliest = {q.source.origin or q.source.stored()[0]: q.answers[0] for q in questions}
     return (
-        f"Shapes do not tell the layout of {count(len(rows), 'layer')}:\n{_table(rows)}\n"
-        "Say which, as in:\n"
-        f"  {layouts_entry({q.source.origin or 'weight': q.answers[0] for q in questions})}\n"
-        f"{_RUN_INSTEAD}"
+        f"Shapes do not tell the layout of {count(len(rows), 'layer')}:\n"
+        f"{columns(rows, _MOST_ROWS)}\nSay which, as in:\n  {_layouts_entry(likeliest)}"
     )
 
 
-def layouts_entry(layouts: Mapping[str, str]) -> str:
-    """Returns `layouts={...}`, with one regex for the layers that differ only in their numbers."""
+def for_leftovers(fused: Mapping[str, str], tied: dict[str, str]) -> list[str]:
+    advice = []
+    if fused:
+        advice.append(
+            "Some layers look fused on one side, and shapes cannot tell in which order. If it is "
+            f"this one, add:\n  {_layouts_entry(fused)}"
+        )
+    if tied:
+        advice.append(f"A file may leave out a tied head. If this one does, add:\n  {tied=}")
+    return advice
+
+
+def _layouts_entry(layouts: Mapping[str, str]) -> str:
+    """Returns `layouts={...}`, with one regex for the layers that differ only in their block."""
     general: dict[str, dict[str, str]] = {}
     for name, layout in layouts.items():
         pattern = re.sub(r"(?<=[./_])\d+(?=\\?[./])", r"\\d+", re.escape(name))
@@ -49,11 +65,6 @@ def layouts_entry(layouts: Mapping[str, str]) -> str:
             entries |= {re.escape(name): layout for name, layout in members.items()}
     listed = ", ".join(f'{_raw("^" + pattern)}: "{text}"' for pattern, text in entries.items())
     return f"layouts={{{listed}}}"
-
-
-def _table(rows: list[tuple[str, str]]) -> str:
-    more = [("...", f"and {len(rows) - _MOST_ROWS} more")] if len(rows) > _MOST_ROWS else []
-    return columns(rows[:_MOST_ROWS] + more)
 
 
 def _origins(sources: Sequence[Source]) -> list[str]:
@@ -71,34 +82,32 @@ def _renames(candidates: Mapping[Target, Sequence[Source]], ordered: bool) -> li
     for target in sorted(candidates, key=lambda target: natural_order(target.layer.name)):
         free = [source for source in candidates[target] if source not in taken]
         if not ordered:
-            free.sort(key=lambda source: natural_order(source.layer.name))
-        if not free:
-            continue
-        source = max(
-            free,
-            key=lambda s: (
-                s.words[-1:] == target.words[-1:] and isinstance(s.words[-1], str),
-                shared_start(s.words, target.words),
-            ),
-        )
-        taken.add(source)
-        (pattern, end), parts = source.layer.rule, target.parts
-        if source.share is not None:
-            # The shares of a fused layer can only move together.
-            pattern = "^" + re.escape("".join(f"{part}." for part in source.parts[:-1]))
-            end, parts = "/", parts[:-1]
-        elif source.layer.kind == "bare" and target.layer.kind != "bare":
-            end = "/weight"
-        if target.layer.first.index:
-            # A slice of a stack has no name of its own, so its layers keep their numbers.
-            start = [part for part in source.parts[:-1]]
-            parts = (
-                (*start[: max(i for i, p in enumerate(start) if p[-1].isdigit()) + 1], *parts[1:])
-                if any(p[-1].isdigit() for p in start)
-                else parts
-            )
-        rules.setdefault(pattern, "/".join(parts).replace("\\", "\\\\") + end)
+            free.sort(key=lambda source: natural_order(source.layer.stored()[0]))
+        if free:
+            taken.add(source := max(free, key=lambda source: _likeness(source, target)))
+            rules.setdefault(*_rule(source, target))
     return _generalised(rules)
+
+
+def _likeness(source: Source, target: Target) -> tuple[bool, int]:
+    name = last_name(source.words)
+    is_same_word = len(name) == 1 and isinstance(name[0], str) and name == last_name(target.words)
+    return is_same_word, shared_start(source.words, target.words)
+
+
+def _rule(source: Source, target: Target) -> tuple[str, str]:
+    (pattern, end), parts = source.layer.rule, target.parts
+    if source.share is not None:
+        # The shares of a fused layer can only move together, with the module around them.
+        pattern = "^" + re.escape("".join(f"{part}." for part in source.parts[:-1]))
+        end, parts = "/", parts[:-1]
+    elif source.layer.kind == "bare" and target.layer.kind != "bare":
+        end = "/weight"
+    if target.stacked:
+        # A slice of a stack has no name of its own, so the source keeps that of its block.
+        numbered = [index for index, part in enumerate(source.parts) if part.isdigit()]
+        parts = (*source.parts[: min(numbered, default=0) + 1], *parts[target.stacked :])
+    return pattern, "/".join(parts).replace("\\", "\\\\") + end
 
 
 def _generalised(rules: dict[str, str]) -> list[tuple[str, str]]:
@@ -107,12 +116,12 @@ def _generalised(rules: dict[str, str]) -> list[tuple[str, str]]:
     replacements: dict[str, set[str]] = {}
     for pattern, replacement in rules.items():
         theirs, ours = re.search(r"\d+", pattern), re.search(r"\d+", replacement)
-        general = re.sub(r"\d+", r"(\\d+)", pattern, count=1)
+        general = re.sub(r"\d+", r"(?P<n>\\d+)", pattern, count=1)
         merged.setdefault(general, {})[pattern] = replacement
         is_kept = theirs and ours and theirs[0] == ours[0]
-        kept = re.sub(r"\d+", r"\\g<1>", replacement, count=1) if is_kept else ""
+        kept = re.sub(r"\d+", r"\\g<n>", replacement, count=1) if is_kept else ""
         replacements.setdefault(general, set()).add(kept)
-    result = []
+    result: list[tuple[str, str]] = []
     for general, members in merged.items():
         replacement, *others = replacements[general]
         is_general = replacement and not others and len(members) > 2

@@ -24,6 +24,7 @@ class Entry(Generic[_Layer]):
 
     Attributes:
         outputs: For a share, how many outputs the whole layer has.
+        stacked: For a slice of a stack, how many of its parts name the stack.
         skipped: Whether `skip` names all of it.
     """
 
@@ -33,6 +34,7 @@ class Entry(Generic[_Layer]):
     skipped: bool
     share: Share | None = None
     outputs: int = 0
+    stacked: int = 0
 
 
 Source = Entry[SourceLayer]
@@ -122,7 +124,9 @@ def target_entries(
     for layer in target_layers(sliced, facts, cells=cells):
         length, family = names.get(layer.first, (0, ()))
         skipped = all(is_skipped(leaf, rules) for leaf in layer.leaves.values())
-        entry = Entry(layer, layer.parts, (*family, *words(layer.parts[length:])), skipped)
+        entry = Entry(
+            layer, layer.parts, (*family, *words(layer.parts[length:])), skipped, stacked=length
+        )
         given = rules.layouts_for("/".join(layer.parts), layer.first.name)
         if "join" in given and layer.kind == "kernel":
             outputs = layer.size("bias") if "bias" in layer.leaves else layer.shape()[-1]

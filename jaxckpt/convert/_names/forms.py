@@ -1,7 +1,6 @@
 """Settles the layouts that shapes leave open, or asks the caller to."""
 
 import dataclasses
-import math
 import re
 from collections.abc import Sequence
 
@@ -15,9 +14,13 @@ from jaxckpt.convert._rules import Rules
 from jaxckpt.convert._views import squeezed
 
 _NAMED_AS_TRANSPOSED = re.compile(r"transp|deconv|convt(?![a-z])|tconv|(?<![a-z])up", re.IGNORECASE)
-_FORMS = {"linear": False, "conv": False, "in_out": True, "conv_transpose": True, "transpose_kernel": True}
-# A convolution with no more input channels than this reads pictures, not a dense layer's outputs.
-_COLOURS = 4
+_FORMS = {
+    "linear": False,
+    "conv": False,
+    "in_out": True,
+    "conv_transpose": True,
+    "transpose_kernel": True,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,12 +88,9 @@ def _transposes(link: Link) -> bool:
 
 @dataclasses.dataclass
 class Forms:
-    """Attributes:
-    ordered: Whether the pairs are in the order in which the module defines its layers.
-    """
+    """Chooses a link for each pair, and collects what it assumed and what it must ask."""
 
     pairs: Sequence[Pair]
-    ordered: bool
     questions: list[Question] = dataclasses.field(default_factory=list)
     assumed: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
@@ -103,9 +103,7 @@ class Forms:
         ]
 
     def settle(self) -> list[Link]:
-        chosen = {index: self._choose(pair) for index, pair in enumerate(self.pairs)}
-        self._check_flattening([*chosen.values()])
-        return [*chosen.values()]
+        return [self._choose(pair) for pair in self.pairs]
 
     def notes(self) -> list[str]:
         return [f"{what}: {some([*dict.fromkeys(names)])}." for what, names in self.assumed.items()]
@@ -178,62 +176,10 @@ class Forms:
             self._assume("These are convolutions, though transposed ones would fit too", pair)
         return first
 
-    def _check_flattening(self, chosen: Sequence[Link]) -> None:
-        """Asks about each dense layer that seems to read, or to make, a flattened image."""
-        layers = [
-            (pair, *features(link.source, link.layout), len(link.source.shape()) - 2)
-            for pair, link in zip(self.pairs, chosen, strict=True)
-            if link.target.kind == "kernel" and link.source.kind == "kernel"
-        ]
-        tables = [
-            p.source.layer.shape()[-1] for p in self.pairs if p.target.layer.kind == "embedding"
-        ]
-        states = [
-            p.source.layer.shape("weight_hh")[1] * directions
-            for p in self.pairs
-            for directions in (1, 2)
-            if p.source.layer.kind == "recurrent"
-        ]
-        for index, (pair, outputs, inputs, rank) in enumerate(layers):
-            if rank or pair.given or pair.source.share or pair.target.share:
-                continue
-            others = layers[:index] + layers[index + 1 :]
-            made = {size for _, size, _, _ in others} | {*tables, *states}
-            made |= {len(p.source.share) for p, *_ in others if p.source.share}
-            before = layers[index - 1 : index] if self.ordered and index else []
-            channels = [
-                size
-                for _, size, _, rank in (before if inputs in made else [*before, *others[::-1]])
-                if rank and 1 < size < inputs and inputs % size == 0
-            ]
-            if channels:
-                self._ask_channels(pair, "flatten", "read", channels)
-                continue
-            after = layers[index + 1 : index + 2] if self.ordered else []
-            firsts = [layer for layer in others if layer[2] not in made]
-            channels = [
-                size
-                for _, _, size, rank in (
-                    [] if any(o[2] == outputs for o in others) else after + firsts
-                )
-                if rank and _COLOURS < size < outputs and _is_grid(outputs / size, rank)
-            ]
-            if channels:
-                self._ask_channels(pair, "unflatten", "make", channels)
-
-    def _ask_channels(self, pair: Pair, kind: str, verb: str, channels: list[int]) -> None:
-        doubt = f"may {verb} a flattened image, whose channels come first only in PyTorch"
-        answers = [f"{kind}:{size}" for size in dict.fromkeys(channels)]
-        self.questions.append(Question(pair.source.layer, doubt, (*answers, "linear")))
-
 
 def _transposed_forms(pair: Pair) -> tuple[str, ...]:
     layouts = [link.layout for link in pair.links if link.layout.in_first]
     return tuple("conv_transpose" if layout.flip else "transpose_kernel" for layout in layouts)
-
-
-def _is_grid(cells: float, rank: int) -> bool:
-    return math.isclose(round(cells ** (1 / rank)) ** rank, cells)
 
 
 def _stem(layer: SourceLayer) -> list[str]:

@@ -3,16 +3,19 @@
 import dataclasses
 import functools
 import itertools
+import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 
 from jaxckpt._tree.dtypes import HostArray
+from jaxckpt.convert._layers.layout import Layout
 from jaxckpt.convert._layers.links import links
 from jaxckpt.convert._layers.source import SourceLayer, folded_weights
 from jaxckpt.convert._matching import Matching
-from jaxckpt.convert._names.words import components, words
+from jaxckpt.convert._names.words import Words, components, last_name, words
 from jaxckpt.convert._proof import compare
 from jaxckpt.convert._proof.compare import Value
 from jaxckpt.convert._proof.graph import Graph
@@ -66,15 +69,43 @@ class Board:
         ]
         self.sources = sorted(ran, key=self.order)
         self._singles = sorted((s for layer in ran for s in layer.singles()), key=self.order)
-        self._words = functools.cache(lambda layer: words(components(layer.name)))
+        self._words = functools.cache(lambda name: words(components(name)))
+        self._habits: dict[Words, list[tuple[Words, Layout]]] = {}
         for leaf, value in graph.leaves.items():
             graph.pin(value, self._stand_in(leaf))
 
     def order(self, source: SourceLayer) -> int:
         return self.recording.order.get(source.stored()[0], len(self.recording.order))
 
-    def is_namesake(self, slot: Slot, source: SourceLayer) -> bool:
-        return self._words(source) == words(slot.layer.parts)
+    def _names(self, slot: Slot, source: SourceLayer) -> tuple[Words, Words]:
+        return self._words("/".join(slot.layer.parts)), self._words(source.name)
+
+    def holds_namesake(self, slot: Slot) -> bool:
+        return all(
+            operator.eq(*self._names(slot, link.source)) for link in self.chosen[slot].option
+        )
+
+    def is_skipped(self, slot: Slot) -> bool:
+        return all(map(self.matching.skips_leaf, slot.layer.leaves.values()))
+
+    def remember(self, slot: Slot) -> None:
+        """Notes a confirmed choice, for the slot of the same name in the next block to try first."""
+        self._habits[last_name(words(slot.layer.parts))] = [
+            (last_name(self._words(link.source.name)), link.layout)
+            for link in self.chosen[slot].option
+        ]
+
+    def _habitual(self, slot: Slot, pool: Pool) -> Option:
+        habit = self._habits.get(last_name(words(slot.layer.parts)), [])
+        named = {last_name(self._words(source.name)): source for source in reversed(pool)}
+        option = tuple(
+            link
+            for name, layout in habit
+            if name in named
+            for link in links(named[name], slot.layer, layout, loose=True)
+            if link.layout == layout
+        )
+        return option if len(option) == len(habit) else ()
 
     def value(self, number: int) -> Value:
         return Value.of(self.graph.get(number))
@@ -164,7 +195,23 @@ class Board:
         return found
 
     def _preferred(self, slot: Slot, sources: Iterable[SourceLayer]) -> list[SourceLayer]:
-        return sorted(sources, key=lambda s: (self._is_held(s), not self.is_namesake(slot, s)))
+        def rank(source: SourceLayer) -> tuple[bool, bool]:
+            return self._is_held(source), operator.ne(*self._names(slot, source))
+
+        return sorted(sources, key=rank)
+
+    def nearest_input(
+        self, slot: Slot, calls: Sequence[LayerCall]
+    ) -> tuple[float, HostArray | None, LayerCall]:
+        """Returns the error, the input in the slot's layout, and the call: the first, if none is near."""
+        given = None if slot.tap is None or slot.tap.input is None else self.value(slot.tap.input)
+        found = [
+            (*compare.nearest(given, call.input), call)
+            if given and call.input
+            else (math.inf, None, call)
+            for call in calls
+        ]
+        return min(found, key=lambda item: min(item[0], compare.UNRELATED))
 
     def from_pool(self, slot: Slot, pool: Pool, *, unusual: bool = True) -> Iterator[Choice]:
         channels = {source: moved for source, (_, moved) in pool.items()}
@@ -180,6 +227,8 @@ class Board:
 
     def by_shape(self, slot: Slot, *, unusual: bool = True) -> Iterator[Choice]:
         """Yields what fits, whatever its input was, in the order in which PyTorch used it."""
+        if self.is_skipped(slot):
+            return
         found = options(slot, dict.fromkeys(self._eligible(slot), 0), unusual=False)
         first = None
         for choice in filter(self.is_free, map(Choice, found)):
@@ -239,6 +288,7 @@ class Board:
         """Yields the choices with which the slot gives what its sources gave."""
         pool = self.pool(slot)
         choices: Iterable[Choice] = self.from_pool(slot, pool, unusual=unusual)
+        first = first or self._habitual(slot, pool)
         if first and all(link.source in pool for link in first):
             earlier = Choice(first, tuple(pool[link.source][0] for link in first))
             others = (choice for choice in choices if choice.option != first)

@@ -28,12 +28,15 @@ class Value:
     def of(values: Any) -> "Value":
         array = np.asarray(values)
         wide = np.promote_types(np.float32, array.dtype if array.itemsize > 2 else np.float32)
-        array = np.array(array, wide, order="C")
-        return Value(array, _norm(array[np.isfinite(array)]) / math.sqrt(array.size or 1))
+        array = np.asarray(array, wide, order="C")
+        if not math.isfinite(norm := _norm(array)):
+            norm = _norm(array[np.isfinite(array)])
+        return Value(array, norm / math.sqrt(array.size or 1))
 
 
 def _norm(array: HostArray) -> float:
-    return math.sqrt(np.square(np.abs(array), dtype=np.float64).sum())
+    flat = np.ravel(np.abs(array) if array.dtype.kind == "c" else array, "K")
+    return math.sqrt(np.einsum("i,i", flat, flat, dtype=np.float64))
 
 
 def relative_error(ours: HostArray, theirs: HostArray) -> float:

@@ -124,7 +124,8 @@ def record(tensors: Tensors, layers: Sequence[SourceLayer], call: Call) -> Recor
 
 
 def _value(tensor: Any) -> Value:
-    return Value.of(to_numpy(tensor) if is_torch(tensor, "Tensor") else tensor)
+    # A copy, since the next operation may work in place.
+    return Value.of(np.array(to_numpy(tensor) if is_torch(tensor, "Tensor") else tensor, order="C"))
 
 
 @contextlib.contextmanager

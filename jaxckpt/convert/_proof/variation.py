@@ -1,0 +1,112 @@
+"""Varies the choices in some slots until a later check passes, changing as few as it can."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Literal, TypeAlias
+
+from jaxckpt.convert._proof.board import Board, Choice
+from jaxckpt.convert._proof.compare import UNRELATED
+from jaxckpt.convert._proof.options import claim
+from jaxckpt.convert._proof.slots import Slot
+
+Scope: TypeAlias = Literal["swaps", "plain", "unusual"]
+"""What a slot may take: what another now holds; any layer or share; or these reordered too."""
+
+_MOST_DEVIATIONS = 6
+
+
+@dataclasses.dataclass
+class Variation:
+    """Attributes:
+    region: The slots to vary, with all that follow from them, in the order in which they run.
+    guessed: The slots whose own output proves nothing.
+    error: That of the check, with the choices as they now are.
+    """
+
+    board: Board
+    region: Sequence[Slot]
+    guessed: Collection[Slot]
+    error: Callable[[], float]
+
+    def __post_init__(self) -> None:
+        self.before = self.current()
+        self._held = {claim(choice.option) for choice in self.before.values()}
+        self._tries, self._nearest, self._least = 0, self.before, 0.0
+
+    def current(self) -> dict[Slot, Choice]:
+        return {slot: self.board.chosen[slot] for slot in self.region}
+
+    def repair(self, tries: int) -> bool:
+        """Leaves choices that pass in place, and returns whether there are any.
+
+        If not, a much nearer miss stays, so that a model with a small fault of its own still gets
+        its siblings in the right order.
+        """
+        self._least = min(self.error() / 2, UNRELATED)
+        scopes: tuple[Scope, ...] = ("swaps", "plain", "unusual")
+        return any(self._search(scope, tries, _MOST_DEVIATIONS) for scope in scopes)
+
+    def interchangeable(self, tries: int) -> list[Slot]:
+        """Returns slots that can swap their tensors with the check still passing."""
+        if not self._search("swaps", tries, 2):
+            return []
+        moved = [
+            s for s, choice in self.current().items() if choice.option != self.before[s].option
+        ]
+        self._restore(self.before)
+        return moved
+
+    def _search(self, scope: Scope, tries: int, most_deviations: int) -> bool:
+        self._tries = tries
+        for slot in self.region:
+            self.board.drop(slot)
+        if any(self._descend(self.region, scope, n + 1) for n in range(most_deviations)):
+            return True
+        self._restore(self._nearest)
+        return False
+
+    def _restore(self, choices: dict[Slot, Choice]) -> None:
+        for slot in choices.keys() & self.board.chosen.keys():
+            self.board.drop(slot)
+        for slot, choice in choices.items():
+            self.board.take(slot, choice)
+
+    def _descend(self, slots: Sequence[Slot], scope: Scope, deviations: int) -> bool:
+        """Fills the slots, with exactly `deviations` of them passing over their first choice."""
+        if deviations > len(slots) or self._tries <= 0:
+            return False
+        if not slots:
+            if (error := self.error()) < self._least:
+                self._nearest, self._least = self.current(), error
+            return error <= self.board.tolerance
+        choices = itertools.islice(self._choices(slots[0], scope), None if deviations else 1)
+        for rank, choice in enumerate(choices):
+            self.board.take(slots[0], choice)
+            if self._descend(slots[1:], scope, deviations - bool(rank)):
+                return True
+            self.board.drop(slots[0])
+            self._tries -= 1
+            if self._tries <= 0:
+                break
+        return False
+
+    def _choices(self, slot: Slot, scope: Scope) -> Iterator[Choice]:
+        """Yields the earlier choice if it can still be made, and then the others."""
+        board, before, unusual = self.board, self.before[slot], scope == "unusual"
+        if slot not in self.guessed:
+            found = board.proven(slot, before.option, unusual=unusual)
+        elif not before.option and slot.layer.first.purpose != "other":
+            found = iter([before])
+        else:
+            if before.calls and (pool := board.pool(slot)):
+                others = board.from_pool(slot, pool, unusual=unusual)
+            else:
+                others = board.by_shape(slot, unusual=unusual)
+            rest = (choice for choice in others if choice.option != before.option)
+            found = itertools.chain(filter(board.is_free, [before]), rest)
+        unseen = set(self._held)
+        for choice in found:
+            if scope != "swaps" or claim(choice.option) in unseen:
+                unseen.discard(claim(choice.option))
+                yield choice
