@@ -92,6 +92,7 @@ def proven(module, model, x, images=False, **options):
     conversion = jaxckpt.from_torch(module, model, sample=x, **options)
     assert conversion.error < 5e-6
     assert conversion.report.unverified == []
+    assert all("momentum" in text for text in conversion.report.differences)
     other = normal(*x.shape, seed=1) if x.dtype.kind == "f" else x[::-1].copy()
     expected = torch_output(module, other, images)
     assert error(call(model, conversion.weights, other), expected) < 5e-6

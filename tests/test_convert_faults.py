@@ -111,6 +111,13 @@ def test_fault_hidden_behind_a_zero_scale_is_reported():
     assert any(text.startswith("Conv_0") for text in conversion.report.differences)
 
 
+def test_wrong_activation_behind_a_zero_scale_is_warned_of():
+    module = randomised(torch_cnn())
+    module[5].weight.data.zero_()
+    with pytest.warns(UserWarning, match="outputs agree, but not all on the way.*Conv_1"):
+        jaxckpt.from_torch(module, cnn(act=nn.silu), sample=IMAGES)
+
+
 def test_fault_before_a_skipped_head_is_still_refused():
     failure = refusal(randomised(torch_cnn()), cnn("SAME"), IMAGES, skip="Dense_0")
     assert "First difference: Conv_0" in str(failure)
@@ -118,7 +125,7 @@ def test_fault_before_a_skipped_head_is_still_refused():
 
 def test_tolerance_is_the_callers_to_set():
     module = randomised(torch_cnn())
-    assert 1e-5 < jaxckpt.from_torch(module, cnn(tanh=True), sample=IMAGES, tolerance=1e-2).error
+    assert jaxckpt.from_torch(module, cnn(tanh=True), sample=IMAGES, tolerance=1e-2).error > 1e-5
     assert refusal(module, cnn(), IMAGES, tolerance=1e-9).conversion.error > 1e-9
 
 
@@ -161,5 +168,5 @@ def test_error_crosses_processes_without_its_attempt():
 
 
 def test_module_without_values_is_refused():
-    with pytest.raises(jaxckpt.CheckpointError, match="weight +is without values"):
+    with pytest.raises(jaxckpt.CheckpointError, match=r"weight +is without values"):
         jaxckpt.from_torch(torch.nn.Linear(2, 2, device="meta"), {"kernel": np.ones((2, 2))})

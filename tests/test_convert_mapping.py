@@ -127,7 +127,7 @@ def test_mapping_replaces_only_a_mapping_and_fits_only_its_model(conversion, tmp
     with pytest.raises(jaxckpt.CheckpointError, match="is no mapping"):
         conversion.save(tmp_path / "notes")
     larger = {**abstract(Net(), X), "batch_stats": {**conversion.weights["batch_stats"], "x": Y}}
-    with pytest.raises(jaxckpt.ConversionError, match="batch_stats/x +is not in the mapping"):
+    with pytest.raises(jaxckpt.ConversionError, match=r"batch_stats/x +is not in the mapping"):
         jaxckpt.Conversion.from_json(conversion.to_json(), larger)
 
 
@@ -153,6 +153,16 @@ def test_trained_weights_go_back_bit_for_bit_in_their_own_dtype(conversion):
     half = torch_net().bfloat16()
     back = jaxckpt.from_torch(half, NnxNet(), sample=X).to_torch()
     assert_same_tensors(back, half.state_dict())
+
+
+def test_way_back_loses_nothing_that_was_learnt():
+    source, target = {"weight": torch.ones(2, 3).half()}, {"kernel": jnp.zeros((3, 2))}
+    back = jaxckpt.from_torch(source, target).to_torch({"kernel": jnp.full((3, 2), 1.0001)})
+    assert torch.equal(back["weight"], torch.full((2, 3), 1.0001))
+    variables = abstract(nn.RNN(nn.LSTMCell(2)), np.ones((1, 4, 3), "f"))
+    conversion = jaxckpt.from_torch(tnn.LSTM(3, 2, bias=False), variables)
+    with pytest.raises(jaxckpt.ConversionError, match="PyTorch's layer has no bias"):
+        conversion.to_torch(jax.tree.map(lambda x: x + 1, conversion.weights))
 
 
 def test_tied_weights_that_have_drifted_apart_do_not_go_back():
@@ -274,6 +284,7 @@ def test_positions_that_leave_a_choice_need_names(cause, tmp_path):
         (torch.optim.RMSprop, optax.rmsprop(1), "Only Adam, AdamW and SGD"),
         (torch.optim.NAdam, optax.adam(1), "Only Adam, AdamW and SGD"),
         (lambda p: torch.optim.SGD(p, 1, 0.9), optax.adam(1), "needs exp_avg"),
+        (torch.optim.Adam, optax.adabelief(1), "has a ScaleByBeliefState"),
         (torch.optim.Adam, optax.sgd(1), "no place for exp_avg, exp_avg_sq"),
     ],
 )

@@ -150,6 +150,7 @@ def test_open_choice_lists_the_candidates_and_the_renames_that_settle_it():
         (["dense1", "dense2"], ["Dense_0", "Dense_1"]),
         (["linear_1", "linear_2"], ["linear", "linear_1"]),
         (["layers.0", "layers.2", "layers.4"], ["layers_0", "layers_1", "layers_2"]),
+        (["unit.dense1", "unit.dense2"], ["Residual_0/Dense_0", "Residual_0/Dense_1"]),
         (["student.fc", "teacher.fc"], ["fc"]),
     ],
 )

@@ -38,7 +38,7 @@ def recognise(tensors: Tensors, name: str) -> tuple[str, dict[str, Any]] | None:
 
 def _is_causal_mask(values: HostArray) -> bool:
     square = values.reshape(values.shape[-2:])
-    return bool(square[0, 0] == 1) and np.array_equal(square, np.tri(len(square), dtype=bool))
+    return bool(square[0, 0] == 1) and np.array_equal(square, np.tri(len(square), dtype=np.bool_))
 
 
 def by_value(values: HostArray) -> dict[str, Any]:
@@ -52,4 +52,4 @@ def rebuild(name: str, spec: Spec) -> HostArray:
             return np.frombuffer(base64.b64decode(constant["base64"]), dtype).reshape(spec.shape)
         if math.prod(spec.shape) * dtype.itemsize > MAX_EXPANDED:
             raise ValueError("the mask is over the limit of 1 GiB")
-        return np.tri(*spec.shape[-2:], dtype=bool).astype(dtype).reshape(spec.shape)
+        return np.tri(*spec.shape[-2:], dtype=np.bool_).astype(dtype).reshape(spec.shape)

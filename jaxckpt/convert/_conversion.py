@@ -15,11 +15,12 @@ from jaxckpt._storage.location import Location, PathLike
 from jaxckpt._tree.nodes import Array, Branch, type_name
 from jaxckpt.convert import _optimizer, _plan_json
 from jaxckpt.convert._flax_model import open_with_sample
+from jaxckpt.convert._inverse import to_tensors
 from jaxckpt.convert._plan import Plan
 from jaxckpt.convert._report import Report
 from jaxckpt.convert._source import Tensors, open_tensors, to_tensor
 from jaxckpt.convert._target import Target, open_target
-from jaxckpt.convert._transfer import to_leaves, to_tensors
+from jaxckpt.convert._transfer import to_leaves
 
 
 @dataclasses.dataclass
@@ -202,7 +203,7 @@ def _bare_target(plan: Plan) -> Target:
 
 def _misfit(what: str, rows: list[tuple[str, str]]) -> ConversionError:
     return ConversionError(
-        f"{what} and the mapping differ in {count(len(rows), 'place')}:\n{columns(rows[:30])}"
+        f"{what} and the mapping differ in {count(len(rows), 'place')}:\n{columns(rows, 30)}"
     )
 
 
@@ -217,6 +218,11 @@ def _check_fits(plan: Plan, target: Target, what: str) -> None:
         raise _misfit(what, rows)
 
 
+def _are_equal(tensors: Tensors, first: str, second: str) -> bool:
+    is_one = tensors.identity(first) == tensors.identity(second)
+    return is_one or np.array_equal(tensors.read(first), tensors.read(second), equal_nan=True)
+
+
 def _available(plan: Plan, tensors: Tensors, strict: bool, known: Mapping[str, Any]) -> list[str]:
     """Returns the leaves that `tensors` can fill, after checking them against the plan."""
     used, rows = plan.used(), []
@@ -224,9 +230,8 @@ def _available(plan: Plan, tensors: Tensors, strict: bool, known: Mapping[str, A
         pair = [name, spec.tied_to or name]
         if len(present := [other for other in pair if other in tensors.nodes]) == 1:
             tensors.tie(dict.fromkeys(pair, present[0]))
-        elif present and name not in used and len({*map(tensors.identity, pair)}) > 1:
-            if not np.array_equal(*map(tensors.read, pair), equal_nan=True):
-                rows.append((name, f"is no longer the same as {spec.tied_to}"))
+        elif present and name not in used and not _are_equal(tensors, *pair):
+            rows.append((name, f"is no longer the same as {spec.tied_to}"))
     for name in used.keys() & tensors.nodes.keys():
         node, spec = tensors.nodes[name], plan.tensors[name]
         if node.shape != spec.shape or ("int" in node.dtype) != ("int" in spec.dtype):

@@ -13,7 +13,7 @@ from jaxckpt._errors import CheckpointError, ConversionError, some, warn
 from jaxckpt._tree.assemble import assemble
 from jaxckpt._tree.dtypes import HostArray
 from jaxckpt._tree.flatten import flatten
-from jaxckpt._tree.nodes import Array, Branch, Constant, Node, Path, path_name
+from jaxckpt._tree.nodes import Array, Branch, Constant, Node, arrays, path_name
 from jaxckpt.convert._optimizer_names import parameter_names
 from jaxckpt.convert._plan import Plan
 from jaxckpt.convert._source import is_torch, to_numpy
@@ -21,9 +21,13 @@ from jaxckpt.convert._target import arrays_of, is_flax, replaced
 from jaxckpt.convert._transfer import to_leaves
 
 _MOMENTS = {"mu": "exp_avg", "nu": "exp_avg_sq", "trace": "momentum_buffer"}
+_STATES = {"ScaleByAdamState": {"count", "mu", "nu"}, "TraceState": {"trace"}}
 _NOT_CARRIED = ("amsgrad", "dampening", "maximize")
 # Other optimizers use the same names for other quantities.
 _OTHER_OPTIMIZERS = ("alpha", "momentum_decay", "rho", "lr_decay", "etas", "d")
+_SUMMED = "PyTorch moves two biases where these are their sum, so they now learn at half the rate"
+_UNEVEN = "optax keeps one count of steps, so it takes the highest of PyTorch's"
+_UNTIED = "These are tied in PyTorch but not in Flax, so they will drift apart"
 
 
 def convert(
@@ -95,14 +99,16 @@ def _check_kind(saved: Mapping[str, Any]) -> None:
 
 @dataclasses.dataclass
 class _Filler:
-    """Attributes:
-    state: For each parameter, PyTorch's entries.
-    filled: The entries that have found a place, by their key and the parameter's name.
+    """Fills an optax state, and collects what the caller should be warned of.
+
+    Attributes:
+        state: For each parameter, PyTorch's entries.
+        filled: The keys of those that have found a place.
     """
 
     plan: Plan
     state: dict[str, dict[str, HostArray]]
-    filled: set[tuple[str, str]] = dataclasses.field(default_factory=set)
+    filled: set[str] = dataclasses.field(default_factory=set)
     doubts: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -121,17 +127,23 @@ class _Filler:
             if recipe.trainable or not start
         }
 
-    def fill(self, node: Node, path: Path = ()) -> dict[Array, Node]:
+    def fill(self, node: Node, is_root: bool = True) -> dict[Array, Node]:
         if not isinstance(node, Branch):
             return {}
+        # NNX keeps no classes, so there the fields must tell.
+        has_moments = node.children.keys() in _STATES.values()
+        name = (node.details or {}).get("name") if node.kind == "namedtuple" else None
+        if name and name not in _STATES and node.children.keys() & _MOMENTS.keys():
+            raise ConversionError(f"The optax state has a {name}. Only Adam and momentum convert.")
         nodes: dict[Array, Node] = {}
         for key, child in node.children.items():
-            if key in _MOMENTS:
+            is_counter = key == "count" or (key == "step" and is_root)
+            if has_moments and key in _MOMENTS:
                 nodes |= self._moment(_MOMENTS[str(key)], child)
-            elif key == "count" or (key == "step" and not path):
+            elif is_counter and all("int" in array.dtype for array in arrays(child)):
                 nodes |= self._count(child)
-            elif key != "hyperparams":
-                nodes |= self.fill(child, (*path, key))
+            else:
+                nodes |= self.fill(child, is_root=False)
         return nodes
 
     def _count(self, node: Node) -> dict[Array, Node]:
@@ -173,17 +185,15 @@ class _Filler:
                 )
             added = [part for part in recipe.parts if part.mode == "add"]
             if added:
-                self.doubts.setdefault(
-                    "PyTorch moves two biases where these are their sum, so they will now learn at half the rate",
-                    [],
-                ).append(name)
+                self.doubts.setdefault(_SUMMED, []).append(name)
             parts = [dataclasses.replace(p, offset=0) for p in recipe.parts if p not in added]
             templates[name], recipes[name] = array, dataclasses.replace(recipe, parts=tuple(parts))
-            self.filled.update((key, tensor) for tensor in recipe.tensors())
+            self.filled.add(key)
 
         def read(name: str) -> HostArray:
             # A parameter that has had no gradient has no entry.
-            return self.state.get(name, {}).get(key, np.zeros(self.plan.shape_of(name), np.float32))
+            entry = self.state.get(name, {})
+            return entry[key] if key in entry else np.zeros(self.plan.shape_of(name), np.float32)
 
         plan = dataclasses.replace(self.plan, recipes=recipes, zeros=())
         values = to_leaves(plan, read, templates, borrowed=True)
@@ -191,20 +201,16 @@ class _Filler:
 
     def check(self) -> None:
         held = {key for entry in self.state.values() for key in entry} - {"step"}
-        if lost := sorted(held - {key for key, _ in self.filled}):
+        if lost := sorted(held - self.filled):
             raise ConversionError(
                 f"The optax state has no place for {some(lost)}. Is it the same optimizer?"
             )
         if len(self._steps) > 1:
-            self.doubts[
-                f"PyTorch's parameters have taken from {min(self._steps)} to {max(self._steps)} steps, and optax keeps one count: the highest"
-            ] = []
+            self.doubts[_UNEVEN] = [str(steps) for steps in sorted(self._steps)]
         used = self.plan.used()
         if untied := [
             name for name, spec in self.plan.tensors.items() if spec.tied_to and name in used
         ]:
-            self.doubts["These are tied in PyTorch but not in Flax, so they will drift apart"] = (
-                untied
-            )
+            self.doubts[_UNTIED] = untied
         for doubt, names in self.doubts.items():
             warn(f"{doubt}: {some([*dict.fromkeys(names)])}." if names else f"{doubt}.")

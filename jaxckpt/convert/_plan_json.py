@@ -36,7 +36,12 @@ def encode(plan: Plan) -> str:
         "parameters": plan.parameters,
         "ordered": plan.ordered,
     }
-    record = {"format": _FORMAT, "version": _VERSION, "xxh3": _checksum(body), **body}
+    record: dict[str, Any] = {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "xxh3": _checksum(body),
+        **body,
+    }
     lines = [
         f'"{key}": [\n  ' + ",\n  ".join(map(json.dumps, value)) + "\n]"
         if key in ("leaves", "tensors")

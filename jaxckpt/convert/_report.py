@@ -17,7 +17,8 @@ class Report:
         unexpected: Tensors of the source that have no place in the target.
         mismatched: Leaves whose tensors do not fit them.
         skipped: Leaves and tensors that `skip` names, or that are no weights.
-        unverified: Loaded leaves that a run on the sample did not prove.
+        unverified: Loaded leaves that a run on the sample did not prove, and unexpected tensors
+            that took no part in it.
         assumptions: What was taken for granted.
         differences: Where the two models are not alike, however little that changes the outputs.
         remarks: For a path, where it came from or what is wrong with it.
@@ -33,11 +34,24 @@ class Report:
     differences: list[str] = dataclasses.field(default_factory=list)
     remarks: dict[str, str] = dataclasses.field(default_factory=dict)
 
+    def add(self, outcome: str, path: str, remark: str) -> None:
+        """Lists `path` under `outcome`, with a remark after any that it has."""
+        if path in self.remarks:
+            if path in getattr(self, outcome):
+                return
+            remark = f"{self.remarks[path]}; {remark}"
+        getattr(self, outcome).append(path)
+        self.remarks[path] = remark
+
     def __repr__(self) -> str:
-        outcomes = {path: name for name in _OUTCOMES for path in getattr(self, name)}
+        doubted, loaded = set(self.unverified), set(self.loaded)
+        shown = {name: getattr(self, name) for name in _OUTCOMES}
+        shown["loaded"] = [path for path in self.loaded if path not in doubted]
+        shown["unverified"] = [path for path in self.unverified if path in loaded]
         rows = [
             (f"{name:<10}  {path}", self.remarks.get(path, ""))
-            for path, name in sorted(outcomes.items(), key=lambda item: _OUTCOMES.index(item[1]))
+            for name, paths in shown.items()
+            for path in paths
         ]
         totals = [f"{len(paths):,} {name}" for name in _OUTCOMES if (paths := getattr(self, name))]
         lines = [
@@ -47,3 +61,7 @@ class Report:
             *(f"Differs: {text}" for text in self.differences),
         ]
         return "\n".join(line.rstrip() for line in lines)
+
+
+def path_of(tensor: str) -> str:
+    return tensor.replace(".", "/")

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 from jaxckpt._errors import CheckpointError, choices
+from jaxckpt.convert._target import Leaf
 
 Regex: TypeAlias = str | re.Pattern[str]
 Renames: TypeAlias = Iterable[tuple[Regex, Any]] | Mapping[str, Any]
@@ -58,15 +59,28 @@ class Rules:
                 ) from None
         return name
 
-    def skips_any(self, *names: str) -> bool:
-        return any(_matches(pattern, names) for pattern in self.skips)
+    def skips_leaf(self, leaf: Leaf) -> bool:
+        return any(_matches(pattern, _spellings(leaf)) for pattern in self.skips)
+
+    def skips_tensor(self, name: str) -> bool:
+        return any(_matches(pattern, (name, self.renamed(name))) for pattern in self.skips)
 
     def layouts_for(self, *names: str) -> dict[str, str]:
         """Returns each kind of layout that is given for a layer, with its arguments."""
         return {kind: rest for pattern, kind, rest in self.layouts if _matches(pattern, names)}
 
-    def idle_layouts(self, names: list[str]) -> list[str]:
-        return [kind for pattern, kind, _ in self.layouts if not _matches(pattern, names)]
+    def check_layouts(self, tensors: Iterable[str], leaves: Iterable[Leaf]) -> None:
+        """Refuses an entry that matches nothing, since a typo there would change values."""
+        names = [spelling for name in tensors for spelling in (name, self.renamed(name))]
+        names += [name.removesuffix("_weight") for name in names]
+        names += [spelling for leaf in leaves for spelling in _spellings(leaf)]
+        for pattern, kind, _ in self.layouts:
+            if not _matches(pattern, names):
+                raise CheckpointError(f"layouts has an entry for {kind!r} that matches no layer.")
+
+
+def _spellings(leaf: Leaf) -> tuple[str, str]:
+    return leaf.name, "/".join(leaf.parts)
 
 
 def _matches(pattern: re.Pattern[str], names: Iterable[str]) -> bool:

@@ -175,7 +175,8 @@ def _of_module(module: Any) -> Tensors:
 
 def submodules(tensors: Tensors) -> dict[str, Any]:
     """Returns the modules that tensors lie under, named as the tensors are."""
-    modules, found = dict(tensors.module.named_modules(remove_duplicate=False)), {}
+    modules = dict(tensors.module.named_modules(remove_duplicate=False))
+    found: dict[str, Any] = {}
     for name, own in tensors.torch_names.items():
         while own:
             own, last = own.rpartition(".")[::2]

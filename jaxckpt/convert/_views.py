@@ -44,7 +44,7 @@ def write(array: HostArray, steps: Steps, values: HostArray) -> None:
 
 
 def shape_after(shape: Shape, steps: Steps) -> Shape:
-    return view(np.broadcast_to(np.False_, shape), steps).shape
+    return tuple(view(np.broadcast_to(np.False_, shape), steps).shape)
 
 
 def simplified(steps: list[Step]) -> Steps:

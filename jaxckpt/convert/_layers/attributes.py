@@ -5,8 +5,6 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import ml_dtypes
-
 from jaxckpt.convert._layers.layout import Link
 
 _PADDING_MODES = {"circular": "'CIRCULAR'", "reflect": "'REFLECT'"}
@@ -14,8 +12,10 @@ _PADDING_MODES = {"circular": "'CIRCULAR'", "reflect": "'REFLECT'"}
 
 @dataclasses.dataclass(frozen=True)
 class Difference:
-    """Attributes:
-    in_training: Whether it leaves the outputs in evaluation mode as they are.
+    """One attribute, in words, with its fix.
+
+    Attributes:
+        in_training: Whether it leaves the outputs in evaluation mode as they are.
     """
 
     attribute: str
@@ -24,9 +24,7 @@ class Difference:
 
 
 def differences(link: Link, agrees: bool | None = None) -> Iterator[Difference]:
-    """Args:
-    agrees: Whether the layer gave PyTorch's output on the sample, if that is known.
-    """
+    """`agrees` is whether the layer gave PyTorch's output on the sample, if that is known."""
     theirs, ours = link.source.facts.attributes, link.target.facts.attributes
 
     def differs(name: str, title: str, wanted: Any) -> Difference:
@@ -36,17 +34,11 @@ def differences(link: Link, agrees: bool | None = None) -> Iterator[Difference]:
     def has(name: str, kind: Any) -> bool:
         return isinstance(ours.get(name), kind) and isinstance(theirs.get(name), kind)
 
-    if isinstance(ours.get("epsilon"), float) and "epsilon" in theirs:
-        # `RMSNorm` takes None for the precision of the dtype that it computes in.
-        wanted = (
-            theirs["epsilon"]
-            if theirs["epsilon"] is not None
-            else float(ml_dtypes.finfo("float32").eps)
-        )
-        if isinstance(wanted, int | float) and not math.isclose(
-            ours["epsilon"], wanted, rel_tol=1e-2
-        ):
-            yield differs("epsilon", "epsilon", wanted)
+    # `RMSNorm` takes None for the precision of float32, which it computes in.
+    epsilon = 2**-23 if theirs.get("epsilon", 0) is None else theirs.get("epsilon")
+    is_known = isinstance(ours.get("epsilon"), float) and isinstance(epsilon, int | float)
+    if is_known and not math.isclose(ours["epsilon"], epsilon or 0, rel_tol=1e-2):
+        yield differs("epsilon", "epsilon", epsilon)
     for name, title in (("num_heads", "the head count"), ("num_groups", "the group count")):
         if has(name, int) and ours[name] != theirs[name]:
             yield differs(name, title, theirs[name])
@@ -89,19 +81,23 @@ def _padding(theirs: Any, ours: Any, transposed: bool, agrees: bool | None) -> I
             text = f"{start}, in {theirs['padding_mode']} mode. {fix} the input with jnp.pad."
             yield Difference("padding", text)
         return
+    has: Any = None
     if isinstance(given, str):
         # With a stride, what 'SAME' pads depends on the size of the input.
-        is_fixed = not transposed and set(theirs["strides"]) == {1}
-        has = {"VALID": None if transposed else none, "SAME": centred if is_fixed else None}.get(
-            given.upper()
-        )
-        is_latent = not transposed and given.upper() == "SAME" and wanted != none and has != wanted
+        is_same, is_strided = given.upper() == "SAME", set(theirs["strides"]) != {1}
+        if not transposed:
+            has = (
+                none
+                if given.upper() == "VALID"
+                else centred
+                if is_same and not is_strided
+                else None
+            )
+        is_latent = not transposed and is_same and wanted != none
     else:
-        has = tuple(
-            _each(pad, 2) if pad else (0, 0)
-            for pad in (given if isinstance(given, tuple | list) else (given,) * rank)
-        )
-        is_latent = agrees is None and has not in (wanted, none)
+        pads = given if isinstance(given, tuple | list) else (given,) * rank
+        has = tuple(tuple(pad) if isinstance(pad, tuple | list) else (pad, pad) for pad in pads)
+        is_latent = agrees is None and has != none
     if has != wanted and (agrees is False or is_latent):
         luck = ", which agree only at some sizes of input" if agrees else ""
         yield Difference("padding", f"{start}{luck}. Pass padding={wanted}.")

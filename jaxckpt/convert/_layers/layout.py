@@ -94,3 +94,8 @@ class Link:
     layout: Layout
     parts: Parts = dataclasses.field(compare=False)
     zeros: tuple[Part, ...] = ()
+
+    def stored(self) -> list[str]:
+        """Returns the tensors of the source that it uses."""
+        names = {part.tensor for parts in self.parts.values() for part in parts}
+        return [*(self.source.gain or ()), *filter(names.__contains__, self.source.stored())]

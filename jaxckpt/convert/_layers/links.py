@@ -78,10 +78,10 @@ def _kernel(source: SourceLayer, target: TargetLayer, layout: Layout, loose: boo
         return None
     wanted = target.size() // (inputs * math.prod(window))
     given = outputs if layout.taken is None else len(layout.taken)
-    bias_steps = _bias_steps(source, outputs)
+    if (bias_steps := _bias_steps(source, outputs)) is None:
+        return None
     fits = (
         given == (wanted if layout.filled is None else len(layout.filled))
-        and bias_steps is not None
         and ("bias" not in target.leaves or target.size("bias") == wanted)
         and _has_shape(target, window, inputs, wanted, layout.out_first, loose)
         and all(
@@ -115,7 +115,7 @@ def _kernel(source: SourceLayer, target: TargetLayer, layout: Layout, loose: boo
         weight = source.gain[1]
     parts[target.first] = part(weight, take, target.size() // wanted // after, after)
     if "bias" in source.tensors and "bias" in target.leaves:
-        parts[target.leaves["bias"]] = part(source.tensors["bias"], [*bias_steps, *rows], 1, 1)  # type: ignore[misc]
+        parts[target.leaves["bias"]] = part(source.tensors["bias"], [*bias_steps, *rows], 1, 1)
     return Link(source, target, layout, parts)
 
 
@@ -166,9 +166,9 @@ def _elementwise(source: SourceLayer, target: TargetLayer, given: Layout) -> Ite
         return
     for axes in _axis_orders(len(shape)):
         turned = squeezed(tuple(shape[axis] for axis in axes))
-        if any(squeezed(target.shape(role)) != turned for role in shared):
-            if not _merges(turned, squeezed(target.shape(shared[0]))) or len(shared) > 1:
-                continue
+        wanted = {squeezed(target.shape(role)) for role in shared}
+        if wanted != {turned} and not (len(shared) == 1 and _merges(turned, *wanted)):
+            continue
         take = simplified([*given.output_steps(shape)[0], ("transpose", axes)])
         parts = {target.leaves[role]: [Part(source.tensors[role], take)] for role in shared}
         for role, leaf in target.leaves.items():

@@ -9,6 +9,7 @@ from jaxckpt.convert._names.forms import Question
 from jaxckpt.convert._names.words import last_name, natural_order, shared_start
 
 RUN_INSTEAD = "With the PyTorch module as the source, and sample=, a run settles this instead."
+NEVER_RAN = "The run on the sample did not settle these. skip= leaves them out."
 _MOST_ROWS = 12
 
 

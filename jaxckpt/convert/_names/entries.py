@@ -1,8 +1,7 @@
 """The things to pair by name: layers, shares of fused layers, and slices of stacked ones."""
 
 import dataclasses
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Generic, TypeVar
 
 from jaxckpt._errors import CheckpointError
@@ -10,12 +9,14 @@ from jaxckpt.convert._facts import Facts
 from jaxckpt.convert._layers.layout import Share, shares
 from jaxckpt.convert._layers.source import SourceLayer
 from jaxckpt.convert._layers.target import TargetLayer, target_layers
-from jaxckpt.convert._names.words import Words, components, families, words
+from jaxckpt.convert._names.stacks import find_stacks
+from jaxckpt.convert._names.words import Words, components, words
 from jaxckpt.convert._rules import Rules
 from jaxckpt.convert._target import Leaf, Place
 
 _Layer = TypeVar("_Layer", SourceLayer, TargetLayer)
-_COLLECTIONS = ("params", "batch_stats")
+# A new name may be a leaf's whole path, as reports give it.
+_ROOTS = (["params"], ["batch_stats"])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,7 +47,7 @@ def source_entries(layers: Sequence[SourceLayer], rules: Rules) -> list[Source]:
     for layer in layers:
         parts = components(layer.name)
         parts = parts[1:] if layer.name != layer.origin and parts[:1] in _ROOTS else parts
-        skipped = all(rules.skips_any(name, rules.renamed(name)) for name in layer.stored())
+        skipped = all(map(rules.skips_tensor, layer.stored()))
         entry = Entry(layer, tuple(parts), words(parts), skipped)
         given = rules.layouts_for(layer.origin, layer.name, *layer.stored())
         if "split" in given and layer.kind == "kernel":
@@ -54,9 +55,6 @@ def source_entries(layers: Sequence[SourceLayer], rules: Rules) -> list[Source]:
         else:
             entries.append(entry)
     return entries
-
-
-_ROOTS = [[name] for name in _COLLECTIONS]
 
 
 def _source_outputs(layer: SourceLayer, given: Mapping[str, str]) -> int:
@@ -72,27 +70,26 @@ def _source_outputs(layer: SourceLayer, given: Mapping[str, str]) -> int:
 def divided(entry: Entry[_Layer], text: str, outputs: int) -> list[Entry[_Layer]]:
     """Returns the shares that `a,b,c`, `a=64,b=16,c=16` or `a,b,c:<heads>` describes."""
     listed, _, heads = text.partition(":")
-    names, sizes = zip(*(item.partition("=")[::2] for item in listed.split(",")), strict=True)
-    groups, even = int(heads or 1), outputs // len(names)
-    widths = [int(size) if size.isdecimal() else 0 if size else even for size in sizes]
+    items = [item.partition("=") for item in listed.split(",")]
+    names: list[list[str]] = [components(item[0]) for item in items]
+    groups, even = int(heads or 1), outputs // len(items)
+    widths = [int(size) if size.isdecimal() else 0 if size else even for _, _, size in items]
     if sum(widths) != outputs or any(width % groups or not width for width in widths):
         raise CheckpointError(
             f"layouts: {text!r} does not divide the {outputs} outputs of {entry.layer.name}. "
             "Give unequal sizes as in 'split:query=64,key=16,value=16'."
         )
-    result = []
-    for name, share in zip(names, shares(widths, groups), strict=True):
-        parts = (*entry.parts[:-1], *components(name))
-        name_words = (
-            *entry.words[: -len(words(entry.parts[-1:])) or None],
-            *words(components(name)),
+    parent: Words = entry.words[: len(entry.words) - len(words(entry.parts[-1:]))]
+    return [
+        dataclasses.replace(
+            entry,
+            parts=(*entry.parts[:-1], *name),
+            words=(*parent, *words(name)),
+            share=share,
+            outputs=outputs,
         )
-        result.append(Entry(entry.layer, parts, name_words, entry.skipped, share, outputs))
-    return result
-
-
-def is_skipped(leaf: Leaf, rules: Rules) -> bool:
-    return rules.skips_any(leaf.name, "/".join(leaf.parts))
+        for name, share in zip(names, shares(widths, groups), strict=True)
+    ]
 
 
 def target_entries(
@@ -102,7 +99,7 @@ def target_entries(
     rules: Rules,
     notes: list[str],
 ) -> list[Target]:
-    stacks = _stacks(leaves, sources)
+    stacks = find_stacks(leaves, [(source.words, source.layer) for source in sources])
     sliced, names = [], {}
     for leaf in leaves:
         start = next(
@@ -123,7 +120,7 @@ def target_entries(
     entries = []
     for layer in target_layers(sliced, facts, cells=cells):
         length, family = names.get(layer.first, (0, ()))
-        skipped = all(is_skipped(leaf, rules) for leaf in layer.leaves.values())
+        skipped = all(map(rules.skips_leaf, layer.leaves.values()))
         entry = Entry(
             layer, layer.parts, (*family, *words(layer.parts[length:])), skipped, stacked=length
         )
@@ -134,48 +131,3 @@ def target_entries(
         else:
             entries.append(entry)
     return entries
-
-
-def _stacks(
-    leaves: Sequence[Leaf], sources: Sequence[Source]
-) -> dict[Place, tuple[Words, list[int], int]]:
-    """Finds the modules whose every leaf holds a numbered family of the source, as `scan` makes."""
-    below: dict[Place, list[Leaf]] = {}
-    for leaf in leaves:
-        for length in range(1, len(leaf.parts)) if not leaf.index else ():
-            below.setdefault(leaf.parts[:length], []).append(leaf)
-    numbered = {k: sorted(v) for k, v in families(s.words for s in sources).items() if len(v) > 1}
-    stacks: dict[Place, tuple[Words, list[int], int]] = {}
-    for start in sorted(below, key=len):
-        if any(start[:length] in stacks for length in range(len(start))):
-            continue
-        found = [
-            (family, numbers, axis)
-            for family, numbers in numbered.items()
-            for axis in (0, 1)
-            if all(leaf.shape[axis : axis + 1] == (len(numbers),) for leaf in below[start])
-            if _holds(below[start], axis, [*_members(sources, family, numbers[0])])
-        ]
-        named = [stack for stack in found if (*stack[0], 0) == words([*start, "0"])]
-        if len({family for family, *_ in named or found}) == 1:
-            stacks[start] = (named or found)[0]
-    return stacks
-
-
-def _members(sources: Sequence[Source], family: Words, number: int) -> Iterator[SourceLayer]:
-    start = (*family, number)
-    yield from dict.fromkeys(s.layer for s in sources if s.words[: len(start)] == start)
-
-
-def _holds(leaves: Sequence[Leaf], axis: int, layers: Sequence[SourceLayer]) -> bool:
-    """Whether one slice of the leaves has as many weights as the layers, biases aside."""
-    ours = sum(
-        math.prod(leaf.shape) // leaf.shape[axis]
-        for leaf in leaves
-        if leaf.parts[-1] in ("kernel", "w", "weight", "scale")
-    )
-    theirs = sum(
-        layer.size() for layer in layers if layer.kind != "bare" and "weight" in layer.tensors
-    )
-    total = sum(math.prod(leaf.shape) // leaf.shape[axis] for leaf in leaves)
-    return ours == theirs > 0 or total == sum(la.size(r) for la in layers for r in la.tensors)

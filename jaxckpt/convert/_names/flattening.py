@@ -23,8 +23,10 @@ class _Kernel:
 def flattening_questions(
     pairs: Sequence[Pair], links: Sequence[Link], ordered: bool
 ) -> list[Question]:
-    """Args:
-    ordered: Whether the pairs are in the order in which the module defines its layers.
+    """Returns a question for each such layer that `layouts` says nothing of.
+
+    Args:
+        ordered: Whether the pairs are in the order in which the module defines its layers.
     """
     kernels, widths = [], set()
     for pair, link in zip(pairs, links, strict=True):

@@ -14,7 +14,9 @@ from jaxckpt.convert._names.pairing import Pairing, fits
 from jaxckpt.convert._target import Leaf
 
 
-def match_by_name(matching: Matching, names: Iterable[str], leaves: Sequence[Leaf]) -> None:
+def match_by_name(
+    matching: Matching, names: Iterable[str], leaves: Sequence[Leaf], *, after_run: bool = False
+) -> None:
     """Adds to `matching` what names and shapes say of these tensors and leaves.
 
     Raises:
@@ -24,13 +26,14 @@ def match_by_name(matching: Matching, names: Iterable[str], leaves: Sequence[Lea
     sources = source_entries(source_layers(matching.tensors, names, rules), rules)
     targets = target_entries(leaves, matching.target.facts, sources, rules, matching.assumptions)
     sources = [entry for source in sources for entry in _unpacked(source, targets)]
+    remedy = advice.NEVER_RAN if after_run else advice.RUN_INSTEAD
     pairing = Pairing(sources, targets, matching.assumptions)
     pairing.run()
     fused, tied = fusion.likely_layouts(pairing), fusion.likely_ties(pairing)
     matching.advice += advice.for_leftovers(fused, tied)
     if pairing.candidates:
         choice = advice.which_source(pairing.candidates, ordered, with_renames=not fused)
-        raise ConversionError("\n".join([choice, *matching.advice, advice.RUN_INSTEAD]))
+        raise ConversionError("\n".join([choice, *matching.advice, remedy]))
     position = {source: index for index, source in enumerate(sources)}
     pairs = [Pair.of(source, target, rules) for target, source in pairing.pairs.items()]
     pairs.sort(key=lambda pair: position[pair.source])
@@ -39,7 +42,7 @@ def match_by_name(matching: Matching, names: Iterable[str], leaves: Sequence[Lea
     questions = forms.questions + flattening_questions(forms.pairs, links, ordered)
     skipped = {pair.source.layer for pair in pairs if pair.source.skipped or pair.target.skipped}
     if questions := [question for question in questions if question.source not in skipped]:
-        raise ConversionError(f"{advice.which_layout(questions)}\n{advice.RUN_INSTEAD}")
+        raise ConversionError(f"{advice.which_layout(questions)}\n{remedy}")
     matching.links += links
     matching.assumptions += forms.notes()
     matching.misfits |= {pair.target.layer: pair.source.layer for pair in pairs if not pair.links}

@@ -4,11 +4,12 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 from jaxckpt._errors import some
 from jaxckpt.convert._layers.layout import Layout
 from jaxckpt.convert._layers.links import links
-from jaxckpt.convert._names.entries import Source, Target
+from jaxckpt.convert._names.entries import Entry, Source, Target
 from jaxckpt.convert._names.words import Words, components, families, last_name, spelling
 
 _DIRECTIONS = {"forward", "backward"}
@@ -17,9 +18,11 @@ _LONGEST_PREFIX = 3
 
 @dataclasses.dataclass
 class Pairing:
-    """Attributes:
-    pairs: Each target's source. A pair that names alone have made may not fit.
-    candidates: For each target that shapes leave a choice for, the sources that fit.
+    """Takes pairs out of `sources` and `targets`, which end up holding the leftovers.
+
+    Attributes:
+        pairs: Each target's source. A pair that names alone have made may not fit.
+        candidates: For each target that shapes leave a choice for, the sources that fit.
     """
 
     sources: list[Source]
@@ -29,19 +32,20 @@ class Pairing:
     candidates: dict[Target, list[Source]] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._names: dict[Source | Target, Words] = {
-            entry: entry.words
-            for entry in (*self.sources, *self.targets)  # type: ignore[misc]
-        }
+        entries: list[Entry[Any]] = [*self.sources, *self.targets]
+        self._names = {entry: entry.words for entry in entries}
 
     def run(self) -> None:
         # What the caller has spelt out in full is not doubted.
         self._pair_equal(lambda s: _is_spelt_out(s) and s.parts, lambda t: t.parts)
         self._drop_prefixes()
-        self._doubt_numbers()
+        self._names = self._doubting(self._names)
         for key in (self._names.__getitem__, lambda entry: spelling(self._names[entry])):
             self._pair_equal(key, key)
         self._pair_by_shape()
+
+    def _sides(self) -> tuple[list[Entry[Any]], list[Entry[Any]]]:
+        return self.sources, self.targets
 
     def _take(self, pairs: dict[Target, Source]) -> None:
         self.pairs |= pairs
@@ -82,34 +86,32 @@ class Pairing:
         (best, gain), (_, second) = [*gains.most_common(2), (None, 0), (None, 0)][:2]
         if best is None or gain <= max(plain, second):
             return
-        for entries, start in zip((self.sources, self.targets), best, strict=True):
+        for entries, start in zip(self._sides(), best, strict=True):
             for entry in entries:
                 if entry.words[: len(start)] == start:
                     self._names[entry] = entry.words[len(start) :]
         theirs, ours = (".".join(map(str, start)) or "the root" for start in best)
         self.notes.append(f"{theirs} in the source is {ours} in the target.")
 
-    def _doubt_numbers(self) -> None:
-        """Stops numbers from matching where the two sides count differently.
+    def _doubting(self, names: dict[Entry[Any], Words]) -> dict[Entry[Any], Words]:
+        """Returns names whose numbers no longer match where the two sides count differently.
 
         `conv1` is the first of its kind in PyTorch, but `Conv_1` is the second in Linen. And a
         `Sequential` gives its activations numbers too.
         """
-        theirs, ours = (
-            _numbering([self._names[entry] for entry in entries])
-            for entries in (self.sources, self.targets)
-        )
+        theirs, ours = (_numbering([names[entry] for entry in side]) for side in self._sides())
         doubted = {
             start
             for start, numbers in theirs.items()
             if start in ours and not _count_alike(numbers, ours[start])
         }
-        for source in self.sources:
-            name = self._names[source]
-            self._names[source] = tuple(
-                f"#{word}" if isinstance(word, int) and name[:index] in doubted else word
-                for index, word in enumerate(name)
+        return names | {
+            source: tuple(
+                f"#{word}" if isinstance(word, int) and names[source][:index] in doubted else word
+                for index, word in enumerate(names[source])
             )
+            for source in self.sources
+        }
 
     def _pair_by_shape(self) -> None:
         """Takes each pair that fits only each other, looking within ever wider modules."""
@@ -123,12 +125,14 @@ class Pairing:
             if not target.skipped and target.layer.first.purpose != "other"
             for own in [_Kind(target)]
         }
+        # Under modules of other names, the last numbers have not been compared yet.
+        lasts = self._doubting({entry: last_name(name) for entry, name in self._names.items()})
         found: dict[Target, Source] = {}
         deepest = max(map(len, self._names.values()), default=0)
         for depth in reversed(range(deepest + 1)):
             for by_last in (True, False):
                 keys = {
-                    entry: (name[:depth], last_name(name) if by_last else ())
+                    entry: (name[:depth], lasts[entry] if by_last else ())
                     for entry, name in self._names.items()
                     if len(name) >= depth
                 }
@@ -150,7 +154,7 @@ class Pairing:
 class _Kind:
     """An entry, equal to every other that fits the same things."""
 
-    def __init__(self, entry: Source | Target) -> None:
+    def __init__(self, entry: Entry[Any]) -> None:
         self.entry, layer = entry, entry.layer
         roles = layer.leaves if hasattr(layer, "leaves") else layer.tensors
         self._key = (
@@ -172,13 +176,13 @@ class _Kind:
 
 
 def fits(source: Source, target: Target) -> bool:
-    if _DIRECTIONS <= {*source.words, *target.words}:
+    if _DIRECTIONS.issubset([*source.words, *target.words]):
         return False
     return bool(links(source.layer, target.layer, Layout(taken=source.share, filled=target.share)))
 
 
 def _sole_fits(
-    fitting: dict[Target, list[Source]], keys: dict[Source | Target, tuple[Words, Words]]
+    fitting: dict[Target, list[Source]], keys: dict[Entry[Any], tuple[Words, Words]]
 ) -> dict[Target, Source]:
     near = {
         target: [source for source in options if keys.get(source) == keys[target]]

@@ -86,10 +86,10 @@ class Board:
         )
 
     def is_skipped(self, slot: Slot) -> bool:
-        return all(map(self.matching.skips_leaf, slot.layer.leaves.values()))
+        return all(map(self.matching.rules.skips_leaf, slot.layer.leaves.values()))
 
     def remember(self, slot: Slot) -> None:
-        """Notes a confirmed choice, for the slot of the same name in the next block to try first."""
+        """Notes a confirmed choice, for its namesake in the next block to try first."""
         self._habits[last_name(words(slot.layer.parts))] = [
             (last_name(self._words(link.source.name)), link.layout)
             for link in self.chosen[slot].option
@@ -203,7 +203,7 @@ class Board:
     def nearest_input(
         self, slot: Slot, calls: Sequence[LayerCall]
     ) -> tuple[float, HostArray | None, LayerCall]:
-        """Returns the error, the input in the slot's layout, and the call: the first, if none is near."""
+        """Returns the error, the input in our layout, and its call: the first, if none is near."""
         given = None if slot.tap is None or slot.tap.input is None else self.value(slot.tap.input)
         found = [
             (*compare.nearest(given, call.input), call)
@@ -250,7 +250,7 @@ class Board:
         sources = [
             source
             for source in (self._singles if is_bare else self.sources)
-            if not matching.skips_tensor(name := source.stored()[0])
+            if not matching.rules.skips_tensor(name := source.stored()[0])
             if layer.first.purpose != "other" or name not in matching.tensors.parameters
         ]
         feeders = [c for s, c in self.chosen.items() if s.bit & slot.feeders and s.tap]
@@ -297,18 +297,20 @@ class Board:
         for choice in self._passing(slot, choices):
             found = True
             yield choice
-        if not found and slot.layer.facts.operation != "linear":
-            # The inputs may differ for good reason: one side pads its own, say.
-            likely = [
-                Choice(choice.option, (call,))
-                for choice in itertools.islice(self.by_shape(slot, unusual=False), 3)
-                if len(choice.option) == 1 and choice.option[0].source not in pool
-                for call in self.recording.calls.get(choice.option[0].source, ())[:2]
-            ]
-            yield from self._passing(slot, likely)
+        if not found:
+            yield from self._passing(slot, self._despite_inputs(slot, pool))
+
+    def _despite_inputs(self, slot: Slot, pool: Pool) -> Iterator[Choice]:
+        """Yields likely choices whose inputs may rightly differ, as with patches or padding."""
+        is_dense = slot.layer.facts.operation == "linear"
+        for choice in itertools.islice(self.by_shape(slot, unusual=False), 3):
+            source = choice.option[0].source if len(choice.option) == 1 else None
+            if source and source not in pool and not (is_dense and len(source.shape()) == 2):
+                for call in self.recording.calls.get(source, [])[:2]:
+                    yield Choice(choice.option, (call,))
 
     def _passing(self, slot: Slot, choices: Iterable[Choice]) -> Iterator[Choice]:
         for choice in choices:
-            if outputs := self.outputs(slot, choice):
-                if (output := compare.agreeing(*outputs, self.tolerance)) is not None:
-                    yield dataclasses.replace(choice, output=output)
+            outputs = self.outputs(slot, choice)
+            if outputs and (output := compare.agreeing(*outputs, self.tolerance)) is not None:
+                yield dataclasses.replace(choice, output=output)

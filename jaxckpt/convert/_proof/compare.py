@@ -88,9 +88,9 @@ def agreeing(ours: Value, theirs: Value, tolerance: float) -> HostArray | None:
     if abs(ours.rms - theirs.rms) > tolerance * (theirs.rms or 1):
         return None
     for estimate, layout in _estimates(ours, theirs):
-        if estimate <= 4 * tolerance:
-            if relative_error(ours.array, found := layout.reshape(ours.array.shape)) <= tolerance:
-                return found
+        found = layout.reshape(ours.array.shape) if estimate <= 4 * tolerance else None
+        if found is not None and relative_error(ours.array, found) <= tolerance:
+            return found
     return None
 
 
@@ -120,9 +120,12 @@ def channels_moved(ours: Value, theirs: Value, tolerance: float) -> int:
     mine, other = mine.reshape(-1, features), other.reshape(-1, features)
     for channels in divisors(features)[1:-1]:
         moved = other.reshape(len(other), channels, -1).swapaxes(1, 2)
-        if relative_error(mine[:2], moved[:2].reshape(-1, features)) <= 4 * tolerance:
-            if relative_error(mine, moved.reshape(mine.shape)) <= tolerance:
-                return channels
+        estimate = relative_error(mine[:2], moved[:2].reshape(-1, features))
+        if (
+            estimate <= 4 * tolerance
+            and relative_error(mine, moved.reshape(mine.shape)) <= tolerance
+        ):
+            return channels
     return 0
 
 

@@ -31,9 +31,8 @@ def explain(search: Search, fault: Fault) -> tuple[str, str]:
     """Returns a sentence on where the fault is, and one on its likely cause."""
     slot, by = fault.slot, "in shape" if fault.error == math.inf else f"by {fault.error:.2g}"
     if slot is not None and fault.is_own:
-        return f"{name_of(search, slot)} differs {by}, though its input agrees.", _own_cause(
-            search, slot, fault
-        )
+        where = f"{name_of(search, slot)} differs {by}, though its input agrees."
+        return where, _own_cause(search, slot, fault)
     feeders = search.slots.among(search.slots.feeders if slot is None else slot.feeders)
     where = "The output" if slot is None else f"The input of {name_of(search, slot)}"
     if slot is not None and fault.error == math.inf and slot.tap and slot.tap.input is not None:
@@ -76,16 +75,16 @@ def _cause_between(search: Search, feeders: list[Slot], fault: Fault) -> str:
     here = [slot] if slot is not None else []
     if heads := _attributes(search, [*feeders[-3:], *here], True).get("num_heads"):
         return heads
-    if slot is not None and fault.error == math.inf:
-        if padding := _attributes(search, here, False).get("padding"):
-            return padding
+    # A convolution's input may differ in size because one side pads it first.
+    if fault.error == math.inf and (padding := _attributes(search, here, False).get("padding")):
+        return padding
     ends = {other.tap.output for other in search.slots.ordered if other.tap and other is not slot}
     values = graph.outputs.values() if slot is None or slot.tap is None else [slot.tap.input]
     ops = graph.upstream([value for value in values if value is not None], ends.__contains__)
     earlier = [other for other in feeders if other.tap is not None]
     calls = [call for other in earlier[-1:] for call in search.board.chosen[other].calls if call]
-    log = search.board.recording.log
-    log = log[max((call.stop for call in calls), default=0) : fault.call and fault.call.start]
+    span = max((call.stop for call in calls), default=0), fault.call.start if fault.call else None
+    log = search.board.recording.log[slice(*span)]
     ours = _flax_operations(ops)
     theirs = [*dict.fromkeys(_call_text(*entry) for entry in log if _is_notable(entry[0]))]
     start = name_of(search, feeders[-1]) if feeders else "the model's input"
@@ -113,7 +112,8 @@ def _flax_operations(ops: list[Op]) -> list[str]:
     for op in ops:
         name = op.within or _PRIMITIVES.get(op.name, "")
         if name.endswith("_pool"):
-            name += f"(window={op.params['window_dimensions'][1:-1]}, padding={op.params['padding'][1:-1]})"
+            window, padding = (op.params[key][1:-1] for key in ("window_dimensions", "padding"))
+            name += f"({window=}, {padding=})"
         names.append("tanh gelu" if name == "tanh" and cubes else name)
     return [name for name in dict.fromkeys(names) if name]
 
@@ -129,7 +129,8 @@ def _hints(
         hints.append("PyTorch has the tanh form of gelu here. Pass approximate=True.")
     if "pool" in theirs and any("_pool" in name for name in ours):
         hints.append(
-            "PyTorch pads a pool equally on both sides, and 'SAME' does not. Give the padding as pairs, such as ((1, 1), (1, 1))."
+            "PyTorch pads a pool equally on both sides, and 'SAME' may not. Give the padding as "
+            "pairs, such as ((1, 1), (1, 1))."
         )
     if any("softmax" in name for name in ours) and len(feeders) > 1:
         hints.append("In attention, compare the head count, the scale, the mask and the positions.")

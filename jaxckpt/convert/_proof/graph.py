@@ -12,8 +12,10 @@ from jaxckpt.convert._views import Shape
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Op:
-    """Attributes:
-    within: The outermost named JAX function that it is part of, such as `relu`.
+    """One primitive, from values to values.
+
+    Attributes:
+        within: The outermost named JAX function that it is part of, such as `relu`.
     """
 
     name: str
@@ -67,6 +69,9 @@ class Graph:
     def shape(self, value: int) -> Shape:
         return tuple(self.types[value].shape)
 
+    def dtypes(self) -> set[str]:
+        return {str(dtype) for dtype in {getattr(kind, "dtype", None) for kind in self.types}}
+
     def pin(self, value: int, make: Callable[[], Any] | None) -> None:
         """Fixes a value, or with None frees it, and forgets all that was computed from it."""
         if make is not None:
@@ -119,7 +124,8 @@ class Graph:
 
     def downstream(self, value: int, most: int) -> list[Op]:
         """Returns the nearest operations that follow from `value`."""
-        found, values = {}, [value]
+        found: dict[int, Op] = {}
+        values = [value]
         for value in values:
             for index in self.consumers.get(value, ()):
                 if index not in found and len(found) < most:

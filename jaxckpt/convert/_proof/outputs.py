@@ -42,10 +42,12 @@ def named_arrays(outputs: Any, name: str = "") -> Iterator[tuple[str, Any]]:
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    """Attributes:
-    errors: For each Flax output that PyTorch has one for, the relative L2 error.
-    unpaired: The Flax outputs that it has none for.
-    is_whole: Whether every output of one model or the other was compared, to some purpose.
+    """The two models' outputs side by side.
+
+    Attributes:
+        errors: For each Flax output that PyTorch has one for, the relative L2 error.
+        unpaired: The Flax outputs that it has none for.
+        is_whole: Whether every output of one model or the other was compared, to some purpose.
     """
 
     errors: dict[str, float]
@@ -65,16 +67,14 @@ def compare_outputs(ours: Mapping[str, Any], theirs: Mapping[str, Value]) -> Com
     values = {name: Value.of(array).array for name, array in ours.items()}
     free, pairs = dict(theirs), {}
     for name in values:
-        if name in free and not name[-1:].isdigit() and any(_layouts(values[name], free[name])):
+        if name in free and not name[-1:].isdigit() and _layouts(values[name], free[name]):
             pairs[name] = free.pop(name)
     for name, array in values.items():
-        fitting = [other for other in free if any(_layouts(array, free[other]))]
+        fitting = [other for other in free if _layouts(array, free[other])]
         if name not in pairs and fitting:
             pairs[name] = free.pop(fitting[0])
     errors = {
-        name: min(
-            relative_error(values[name], layout) for (layout,) in _layouts(values[name], value)
-        )
+        name: min(relative_error(values[name], layout) for layout in _layouts(values[name], value))
         for name, value in pairs.items()
     }
     unpaired = [name for name in values if name not in pairs]
@@ -82,12 +82,12 @@ def compare_outputs(ours: Mapping[str, Any], theirs: Mapping[str, Value]) -> Com
     return Comparison(errors, unpaired, is_whole)
 
 
-def _layouts(ours: HostArray, value: Value) -> Iterator[tuple[HostArray]]:
-    """Yields `value` as it is, with its channels last, and with batch and time swapped."""
+def _layouts(ours: HostArray, value: Value) -> list[HostArray]:
+    """Returns those that fit of `value` as it is, with its channels last, and with time first."""
     theirs = value.array
-    if theirs.size != ours.size:
-        return
     turned = [np.moveaxis(theirs, 1, -1), theirs.swapaxes(0, 1)] if theirs.ndim > 2 else []
-    for layout in (theirs, *turned):
-        if layout.squeeze().shape == ours.squeeze().shape or layout.ndim != ours.ndim:
-            yield (layout.reshape(ours.shape),)
+    return [
+        layout.reshape(ours.shape)
+        for layout in ([theirs, *turned] if theirs.size == ours.size else [])
+        if layout.squeeze().shape == ours.squeeze().shape or layout.ndim != ours.ndim
+    ]

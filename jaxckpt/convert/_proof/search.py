@@ -7,6 +7,7 @@ on them all settles them: they are varied until its input is one that PyTorch al
 
 import collections
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -43,10 +44,12 @@ class Fault:
 
 
 class Search:
-    """Attributes:
-    guessed: Slots whose own output proves nothing.
-    confirmed: Slots that a later layer has confirmed.
-    interchangeable: Slots that could swap their tensors without the sample showing it.
+    """Fills every slot, and finds the faults.
+
+    Attributes:
+        guessed: Slots whose own output proves nothing.
+        confirmed: Slots that a later layer has confirmed.
+        interchangeable: Slots that could swap their tensors without the sample showing it.
     """
 
     def __init__(self, board: Board, slots: Slots) -> None:
@@ -67,9 +70,14 @@ class Search:
             self.board.graph.release(min(recent, default=slot.position))
         before, error = self.slots.ancestors, self._output_error
         if error() <= self.board.tolerance or self._repair(before, error):
+            self._clear_faults_before(None)
             self._confirm(self._open_among(before), error)
         else:
             self._add_fault(Fault(None, False, error()))
+
+    def is_settled(self, slot: Slot) -> bool:
+        """Whether its own check, or a later one, leaves the slot no other choice."""
+        return slot in self.confirmed or slot not in self.guessed | self._with_siblings
 
     def _output_error(self) -> float:
         graph = self.board.graph
@@ -86,15 +94,16 @@ class Search:
             self._guess(slot)
             return
         choice = next(board.proven(slot), None)
-        if choice is None and not self._input_agrees(slot) and (calls := self._likely_calls(slot)):
-            self._repair(slot.ancestors, lambda: self._distance(slot, calls))
+        if choice is None and (calls := self._likely_calls(slot)):
+            # An input can seem to agree, yet have its axes in an order that this layer cannot use.
+            is_doubted = self._input_agrees(slot)
+            distance = functools.partial(self._distance, slot, [] if is_doubted else calls)
+            self._repair(slot.ancestors, distance, briefly=is_doubted)
             choice = next(board.proven(slot), None)
         if choice is None:
             self._settle_fault(slot)
             return
-        # A module may do more or less than its counterpart, and its neighbour make up for that.
-        cleared = self._reaching(slot, [f.slot for f in self.faults if self._is_unexplained(f)])
-        self.faults = [fault for fault in self.faults if fault.slot not in cleared]
+        self._clear_faults_before(slot)
         if slot.mixes:
 
             def error() -> float:
@@ -126,10 +135,10 @@ class Search:
         return [call for call in calls if call.input is not None][:_MOST_LIKELY_CALLS]
 
     def _distance(self, slot: Slot, calls: Sequence[LayerCall]) -> float:
-        """Returns how far the slot is from passing. An input that agrees will do."""
+        """Returns how far the slot is from passing. Having the input of one of `calls` will do."""
         if any(self.board.proven(slot, unusual=False)):
             return 0
-        return self.board.nearest_input(slot, calls)[0]
+        return self.board.nearest_input(slot, calls)[0] if calls else math.inf
 
     def _settle_fault(self, slot: Slot) -> None:
         """Makes the likeliest choice for a slot that nothing passes, and notes why."""
@@ -166,6 +175,11 @@ class Search:
             self._open.difference_update(self.slots.among(slot.ancestors))
             board.force(slot.tap.input, array)
         return array is not None
+
+    def _clear_faults_before(self, passed: Slot | None) -> None:
+        """A module may do more or less than its counterpart, and its neighbour make up for that."""
+        cleared = self._reaching(passed, [f.slot for f in self.faults if self._is_unexplained(f)])
+        self.faults = [fault for fault in self.faults if fault.slot not in cleared]
 
     def _is_unexplained(self, fault: Fault) -> bool:
         links = self.board.chosen[fault.slot].option if fault.slot and fault.is_own else ()
@@ -224,7 +238,7 @@ class Search:
         self._open.difference_update(slots)
         self.confirmed.update(slots)
 
-    def _repair(self, ancestors: int, error: Callable[[], float]) -> bool:
+    def _repair(self, ancestors: int, error: Callable[[], float], briefly: bool = False) -> bool:
         """Varies the open choices among `ancestors` until `error` is within the tolerance."""
         if not (suspects := self._open_among(ancestors)):
             return False
@@ -232,9 +246,9 @@ class Search:
         shapes = {slot.layer.first.shape for slot in suspects}
         unsure = self._open & (self._with_siblings | self.guessed)
         suspects += [slot for slot in unsure if slot.layer.first.shape in shapes]
-        tries = _TRIES if self._failed_repairs < _PLAINLY_FAULTY else _FEW_TRIES
+        tries = _FEW_TRIES if briefly or self._failed_repairs >= _PLAINLY_FAULTY else _TRIES
         repaired = self._variation(suspects, error).repair(tries)
-        self._failed_repairs += not repaired
+        self._failed_repairs += not (repaired or briefly)
         return repaired
 
     def _variation(self, slots: Iterable[Slot], error: Callable[[], float]) -> Variation:

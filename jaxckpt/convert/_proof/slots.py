@@ -44,8 +44,10 @@ class Slot:
 
 @dataclasses.dataclass(frozen=True)
 class Slots:
-    """Attributes:
-    feeders, ancestors: Those of the model's outputs.
+    """The slots in the order in which they run.
+
+    Attributes:
+        feeders, ancestors: Those of the model's outputs.
     """
 
     ordered: list[Slot]
@@ -120,7 +122,8 @@ def _slot(graph: Graph, layer: TargetLayer, live: set[int]) -> Slot | None:
 
 def _first_use(graph: Graph, values: list[int], live: set[int]) -> int | None:
     """Returns the first operation in which these values meet the sample, or become an output."""
-    found, seen, outputs = [], set(), set(graph.outputs.values())
+    found, outputs = [], set(graph.outputs.values())
+    seen: set[int] = set()
     for value in values:
         for index in set(graph.consumers.get(value, ())) - seen:
             seen.add(index)

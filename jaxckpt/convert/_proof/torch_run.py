@@ -7,7 +7,6 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxckpt._errors import ConversionError
@@ -15,9 +14,13 @@ from jaxckpt.convert._flax_model import Call
 from jaxckpt.convert._layers.source import SourceLayer
 from jaxckpt.convert._proof.compare import Value
 from jaxckpt.convert._proof.outputs import named_arrays
-from jaxckpt.convert._source import Tensors, is_torch, submodules, to_numpy, to_tensor
+from jaxckpt.convert._source import Tensors, is_torch, submodules, to_numpy
 
 _MOST_CALLS = 32
+
+
+class RejectedSampleError(ConversionError):
+    """The PyTorch module cannot run on the sample in this form."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -32,10 +35,12 @@ class LayerCall:
 
 @dataclasses.dataclass
 class Recording:
-    """Attributes:
-    calls: Those of each layer that is a module of its own.
-    order: For each tensor that took part, when it first did.
-    log: Each torch function that was called: its name, and its arguments other than tensors.
+    """What one run of the module did.
+
+    Attributes:
+        calls: Those of each layer that is a module of its own.
+        order: For each tensor that took part, when it first did.
+        log: Each torch function that was called: its name, and its arguments other than tensors.
     """
 
     calls: dict[SourceLayer, list[LayerCall]] = dataclasses.field(default_factory=dict)
@@ -44,45 +49,6 @@ class Recording:
     outputs: dict[str, Value] = dataclasses.field(default_factory=dict)
     dtypes: set[str] = dataclasses.field(default_factory=set)
     on_accelerator: bool = False
-
-
-def torch_calls(tensors: Tensors, sample: Any, torch_sample: Any) -> list[Call]:
-    """Returns the forms of the sample that the module might take, the likeliest first."""
-    import torch
-
-    module = tensors.module
-    weights = [t for t in module.state_dict().values() if is_torch(t, "Tensor")]
-    dtype = next((t.dtype for t in weights if t.is_floating_point()), None)
-
-    def convert(value: Any) -> Any:
-        if is_torch(value, "Tensor"):
-            return value.detach().clone().to(weights[0].device)
-        if not isinstance(value, np.ndarray | jax.Array):
-            return value
-        tensor = to_tensor(np.asarray(value)).to(weights[0].device)
-        if tensor.is_floating_point():
-            return tensor.to(dtype)
-        return tensor.long() if tensor.dtype == torch.int32 else tensor
-
-    given = sample if torch_sample is None else torch_sample
-    plain = Call.of(given, module.forward).map(convert)
-    if torch_sample is not None:
-        return [plain]
-    convolutions = [f.attributes for f in tensors.facts.values() if "conv" in (f.operation or "")]
-
-    def is_image(value: Any) -> bool:
-        return is_torch(value, "Tensor") and value.ndim > 2 and not value.dtype == torch.long
-
-    images = [value for value in jax.tree.leaves((plain.args, plain.kwargs)) if is_image(value)]
-    calls = [plain]
-    if images:
-        moved = plain.map(lambda x: x.movedim(-1, 1).contiguous() if is_image(x) else convert(x))
-        ranks = {len(attributes["kernel_size"]) + 2 for attributes in convolutions}
-        calls.insert(0 if any(x.ndim in ranks or x.ndim > 3 for x in images) else 1, moved)
-    if any(vars(sub).get("batch_first") is False for sub in module.modules()):
-        is_sequence = lambda x: is_torch(x, "Tensor") and x.ndim > 1  # noqa: E731
-        calls.append(plain.map(lambda x: x.swapaxes(0, 1).clone() if is_sequence(x) else x))
-    return calls
 
 
 def record(tensors: Tensors, layers: Sequence[SourceLayer], call: Call) -> Recording:
@@ -97,9 +63,9 @@ def record(tensors: Tensors, layers: Sequence[SourceLayer], call: Call) -> Recor
         if any("_orig_mod." in own for own in tensors.torch_names.values()):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         watcher = _Watcher(recording)
-        for module, own in _modules_to_watch(tensors, layers):
+        for module, held in _modules_to_watch(tensors, layers):
             stack.callback(module.register_forward_pre_hook(watcher.enter).remove)
-            hook = module.register_forward_hook(watcher.hook_for(own), with_kwargs=True)
+            hook = module.register_forward_hook(watcher.hook_for(held), with_kwargs=True)
             stack.callback(hook.remove)
         try:
             with torch.no_grad(), _logging(recording, names, watcher):
@@ -107,7 +73,7 @@ def record(tensors: Tensors, layers: Sequence[SourceLayer], call: Call) -> Recor
         except Exception as error:
             arrays = named_arrays((call.args, call.kwargs))
             shapes = ", ".join(str(list(array.shape)) for _, array in arrays)
-            raise ConversionError(
+            raise RejectedSampleError(
                 f"The PyTorch module failed on a sample of shape {shapes} with "
                 f"{type(error).__name__}: {error}\nGive it its own input as torch_sample=."
             ) from error
@@ -176,16 +142,18 @@ def _modules_to_watch(
     for name, module in submodules(tensors).items():
         own = inside.get(name, [])
         is_layer = len(own) == 1 and own[0].module == name and own[0].kind != "recurrent"
-        if (is_layer or is_torch(module, "nn.MultiheadAttention")) and module not in seen:
-            if not is_torch(module, "jit.ScriptModule"):
-                seen.add(module)
-                yield module, own
+        takes_hooks = module not in seen and not is_torch(module, "jit.ScriptModule")
+        if takes_hooks and (is_layer or is_torch(module, "nn.MultiheadAttention")):
+            seen.add(module)
+            yield module, own
 
 
 @dataclasses.dataclass
 class _Watcher:
-    """Attributes:
-    busy: Whether the torch functions now being called are ours, and not the model's.
+    """The hooks that record layers.
+
+    Attributes:
+        busy: Whether the torch functions now being called are ours, and not the model's.
     """
 
     recording: Recording

@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -36,20 +36,16 @@ _CALLS = (
 _LONGEST_UNROLLED = 48
 
 
-def trace(target: Target, call: Call, places: Collection[Place], fixed: Mapping[str, Any]) -> Graph:
-    """Returns the graph of one call, with a tap on each module of `places`.
-
-    Args:
-        fixed: The values of the leaves that are not to be matched.
-    """
-    leaves = [leaf for name, leaf in target.leaves.items() if name not in fixed]
+def trace(target: Target, call: Call, places: Collection[Place], leaves: Sequence[Leaf]) -> Graph:
+    """Returns the graph of one call as a function of `leaves`, with a tap on each of `places`."""
+    fixed = target.own_values(target.leaves.keys() - {leaf.name for leaf in leaves})
     arguments, structure = jax.tree.flatten((call.args, call.kwargs))
     arrays = {i: x for i, x in enumerate(arguments) if isinstance(x, np.ndarray | jax.Array)}
     names: list[str] = []
 
     def function(values: list[Any], inputs: dict[int, Any]) -> list[Any]:
         filled = {**fixed, **{leaf.name: x for leaf, x in zip(leaves, values, strict=True)}}
-        given = Call(*structure.unflatten([inputs.get(i, x) for i, x in enumerate(arguments)]))
+        given = Call(*jax.tree.unflatten(structure, (dict(enumerate(arguments)) | inputs).values()))
         with _tapping_linen(places) if target.form != "nnx" else contextlib.nullcontext():
             outputs = run_flax(target, filled, given, functools.partial(_tap_nnx, places))
         found = dict(named_arrays(outputs))
@@ -80,7 +76,7 @@ def _marked(place: Place, method: Callable[..., Any], args: Any, kwargs: Any) ->
         for index, leaf in enumerate(leaves):
             if isinstance(leaf, jax.Array):
                 leaves[index] = checkpoint_name(leaf, _MARK + json.dumps([edge, place]))
-                return structure.unflatten(leaves)
+                return jax.tree.unflatten(structure, leaves)
         return tree
 
     args, kwargs = mark((args, kwargs), "in")
@@ -93,7 +89,7 @@ def _tapping_linen(places: Collection[Place]) -> Any:
     inside = set()
 
     def intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
-        place = context.module.path if context.module.scope is not None else None
+        place: Any = context.module.path if context.module.scope is not None else None
         if context.method_name != "__call__" or place not in places or place in inside:
             return method(*args, **kwargs)
         inside.add(place)
@@ -112,7 +108,7 @@ def _tap_nnx(places: Collection[Place], model: Any) -> None:
         if (place := tuple(map(str, path))) in places and callable(module):
             # A subclass and an attribute outlive the splitting and merging that transforms do.
             module.jaxckpt_place = json.dumps(place)
-            object.__setattr__(module, "__class__", _tapped_class(type(module)))
+            object.__setattr__(module, "__class__", _tapped_class(module.__class__))
 
 
 @functools.cache
@@ -126,9 +122,11 @@ def _tapped_class(cls: Any) -> Any:
 
 @dataclasses.dataclass
 class _Builder:
-    """Attributes:
-    views: The values that are a leaf, with the order of its axes.
-    slices: The value of each slice that has been cut from a leaf, by leaf, axis and index.
+    """Writes out a jaxpr, with its calls and its scans over layers, as one list of operations.
+
+    Attributes:
+        views: The values that are a leaf, with the order of its axes.
+        slices: The value of each slice that has been cut from a leaf, by leaf, axis and index.
     """
 
     graph: Graph

@@ -18,10 +18,12 @@ _MOST_DEVIATIONS = 6
 
 @dataclasses.dataclass
 class Variation:
-    """Attributes:
-    region: The slots to vary, with all that follow from them, in the order in which they run.
-    guessed: The slots whose own output proves nothing.
-    error: That of the check, with the choices as they now are.
+    """One search over a region, from the choices that it now holds.
+
+    Attributes:
+        region: The slots to vary, with all that follow from them, in the order in which they run.
+        guessed: The slots whose own output proves nothing.
+        error: That of the check, with the choices as they now are.
     """
 
     board: Board

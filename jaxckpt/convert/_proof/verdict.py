@@ -1,0 +1,139 @@
+"""Runs the converted model as its user would, and accepts or refuses it."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from jaxckpt._errors import count, some
+from jaxckpt.convert._flax_model import calling_flax, run_flax
+from jaxckpt.convert._matching import Matching
+from jaxckpt.convert._outcome import Outcome
+from jaxckpt.convert._proof import diagnosis
+from jaxckpt.convert._proof.outputs import compare_outputs, named_arrays
+from jaxckpt.convert._proof.prove import Evidence
+from jaxckpt.convert._proof.search import Search
+from jaxckpt.convert._report import Report, path_of
+
+# Over this share of the default tolerance, an error with a known cause is no longer let pass.
+_NEGLIGIBLE = 0.1
+_NEVER_RAN = "the sample never ran it"
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    """The error of the outputs if they were compared, and the reason to refuse or to warn."""
+
+    error: float | None = None
+    refusal: str | None = None
+    doubts: tuple[str, ...] = ()
+
+
+def judge(
+    matching: Matching,
+    evidence: Evidence,
+    outcome: Outcome,
+    values: Mapping[str, Any],
+    *,
+    by_tolerance_alone: bool,
+) -> Verdict:
+    """Also adds to the report what is unverified, and what differs without consequence."""
+    target, search, report = matching.target, evidence.search, outcome.report
+    kept = target.concrete_values(target.leaves.keys() - values.keys())
+    with calling_flax():
+        outputs = dict(named_arrays(run_flax(target, {**kept, **values}, evidence.call)))
+    comparison = compare_outputs(outputs, evidence.recording.outputs)
+    error, faults = comparison.error, search.faults if search else []
+    has_cause = (faults or outcome.differing) and not by_tolerance_alone
+    agrees = error is not None and error <= evidence.tolerance * (_NEGLIGIBLE if has_cause else 1)
+    if comparison.unpaired and error is not None:
+        report.assumptions.append(f"PyTorch has no output like {some(comparison.unpaired)}.")
+    _list_unverified(matching, evidence, report, agrees and comparison.is_whole)
+    doubts = _interchangeable(search) if search else []
+    if agrees and (comparison.is_whole or not faults):
+        for fault in faults if search else ():
+            assert search is not None
+            where, cause = diagnosis.explain(search, fault)
+            report.differences.append(f"{where} Likely cause: {cause}")
+            # Another shape is mostly another way to one result. Other values are a hidden fault.
+            if fault.error < math.inf and not (doubts or outcome.differing or by_tolerance_alone):
+                doubts.append(
+                    f"The outputs agree, but not all on the way. {report.differences[-1]}"
+                )
+        return Verdict(error, doubts=tuple(doubts))
+    if search is not None and not faults and _reach_the_outputs(search, kept):
+        report.assumptions.append("Some leaves were not loaded, so only layers were compared.")
+        return Verdict(doubts=tuple(doubts))
+    if error is None:
+        ours, theirs = (
+            _shapes(outputs),
+            _shapes({k: v.array for k, v in evidence.recording.outputs.items()}),
+        )
+        start = f"The outputs differ in shape: {ours} in Flax, {theirs} in PyTorch."
+    else:
+        start = f"The Flax model's outputs differ from PyTorch's by {error:.2g} (relative L2)."
+    lines = [start, *_causes(evidence, outcome), "The attempt is this error's .conversion."]
+    return Verdict(error, "\n".join(lines))
+
+
+def _shapes(outputs: Mapping[str, Any]) -> str:
+    return some([str(list(array.shape)) for array in outputs.values()]) or "no array"
+
+
+def _reach_the_outputs(search: Search, names: Iterable[str]) -> bool:
+    slots = search.slots.among(search.slots.ancestors)
+    leaves = (leaf for slot in slots for leaf in slot.layer.leaves.values())
+    return not {leaf.name for leaf in leaves if leaf.purpose != "other"}.isdisjoint(names)
+
+
+def _causes(evidence: Evidence, outcome: Outcome) -> list[str]:
+    search = evidence.search
+    if search is not None and search.faults:
+        (where, cause), *later = (diagnosis.explain(search, fault) for fault in search.faults[:4])
+        lines = [f"First difference: {where}", f"Likely cause: {cause}"]
+        if later:
+            places = count(len(search.faults) - 1, "later place")
+            lines.append(f"Given PyTorch's values, {places} would differ too:")
+        return lines + [f"  {where} Likely cause: {why.splitlines()[0]}" for where, why in later]
+    if outcome.differing:
+        return [f"Likely cause: {outcome.differing[0]}"]
+    if search is None:
+        return ["The Flax model cannot be traced, so its layers were matched by name alone."]
+    if unplaced := [slot.layer.name for slot, c in search.board.chosen.items() if not c.option]:
+        return [f"Likely cause: {some(unplaced)}, for which the run found no tensors."]
+    return [
+        "Each layer agrees when it is given PyTorch's input, so rounding errors may be growing "
+        f"through the model. If so, pass a tolerance= above {evidence.tolerance:g}."
+    ]
+
+
+def _list_unverified(matching: Matching, evidence: Evidence, report: Report, agrees: bool) -> None:
+    search, ran = evidence.search, evidence.recording.order
+    reasons = dict.fromkeys(report.loaded, _NEVER_RAN)
+    if search is None:
+        for link in matching.links:
+            for leaf in link.parts if link.source.stored()[0] in ran else ():
+                reasons.pop(leaf.name, None)
+    else:
+        doubts = {}
+        for slot in search.slots.ordered:
+            is_settled = search.is_settled(slot) or (agrees and slot.bit & search.slots.ancestors)
+            for leaf in slot.layer.leaves.values():
+                reasons.pop(leaf.name, None)
+                if slot in search.interchangeable:
+                    doubts[leaf.name] = "the sample cannot tell it from a sibling"
+                elif not is_settled:
+                    doubts[leaf.name] = "nothing that agrees depends on it"
+        reasons |= doubts
+    reasons = {name: reasons[name] for name in report.loaded if name in reasons}
+    idle = {path_of(name) for name in matching.tensors.nodes if name not in ran}
+    reasons |= dict.fromkeys(filter(idle.__contains__, report.unexpected), _NEVER_RAN)
+    for path, reason in reasons.items():
+        report.add("unverified", path, reason)
+
+
+def _interchangeable(search: Search) -> list[str]:
+    names = [slot.layer.name for slot in search.slots.ordered if slot in search.interchangeable]
+    advice = "Use a random sample, with more than one token."
+    text = f"The sample cannot tell {some(names)} apart, so they were filled as they came. {advice}"
+    return [text] if names else []
