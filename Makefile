@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint format bench bench-torch
+.PHONY: demo test lint format bench bench-torch bench-convert zoo
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/train.py --config=configs/digits.py $(ARGS)
@@ -25,6 +25,12 @@ bench: $(VENV)/.has-examples
 
 bench-torch: $(VENV)/.has-test
 	$(BIN)/python benchmarks/torch_files.py $(ARGS)
+
+bench-convert: $(VENV)/.has-test
+	$(BIN)/python benchmarks/conversion.py $(ARGS)
+
+zoo: $(VENV)/.has-test
+	$(BIN)/python benchmarks/zoo.py $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("jaxckpt needs Python 3.11 or newer: make PYTHON=python3.11 ...")'

@@ -1,4 +1,4 @@
-"""Times converting GPT-2 from a file against `torch.load` and a hand-written loop, and weighs it."""
+"""Times and weighs converting GPT-2 from a file, against `torch.load` and a hand-written loop."""
 
 import collections
 import random
@@ -72,7 +72,10 @@ def race(path: Path, transposed: bool) -> list[list[str]]:
     published = jaxckpt.read_torch("hf://openai-community/gpt2")
     torch.save({n: torch.tensor(turned(n, a).copy()) for n, a in published.items()}, path)
     target, expected = abstract_target(), by_hand()
-    contestants = {"by hand": by_hand, "from_torch": lambda: jaxckpt.from_torch(path, target).weights}
+    contestants = {
+        "by hand": by_hand,
+        "from_torch": lambda: jaxckpt.from_torch(path, target).weights,
+    }
     seconds = collections.defaultdict(list)
     for seed in range(ROUNDS.value):
         for name in random.Random(seed).sample(list(contestants), len(contestants)):

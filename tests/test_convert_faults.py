@@ -2,11 +2,13 @@
 
 import pickle
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from converting import linen_model, normal, proven, randomised, torch_model
+import transformers
+from converting import linen_model, normal, proven, randomised, tokens, torch_model
 from flax import linen as nn
 from torch import nn as tnn
 
@@ -88,6 +90,37 @@ def test_wrong_head_count():
     message = str(refusal(module, attention(3), SEQUENCE))
     assert "The input of MultiHeadDotProductAttention_0/out" in message
     assert "head count is 3 in Flax and 2 in PyTorch. Pass num_heads=2" in message
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ({"epsilon": 1e-2}, "epsilon"),
+        ({"heads": 3}, "num_heads=2"),
+        ({"exact": True}, "approximate"),
+    ],
+)
+def test_fault_in_every_block_does_not_upset_the_matching(fault, cause):
+    def gpt(epsilon=1e-5, heads=2, exact=False):
+        def forward(self, ids):
+            table, mask = nn.Embed(11, 12), nn.make_causal_mask(ids)
+            x = table(ids) + nn.Embed(11, 12)(jnp.arange(5))
+            for _ in range(4):
+                x += nn.MultiHeadDotProductAttention(heads)(nn.LayerNorm(epsilon)(x), mask=mask)
+                x += nn.Dense(12)(nn.gelu(nn.Dense(48)(nn.LayerNorm(epsilon)(x)), not exact))
+            return table.attend(nn.LayerNorm(epsilon)(x))
+
+        return linen_model(forward)
+
+    config = transformers.GPT2Config(11, 11, n_embd=12, n_layer=4, n_head=2)
+    module = randomised(transformers.GPT2LMHeadModel(config))
+    failure = refusal(module, gpt(**fault), tokens(2, 5))
+    assert cause in str(failure).partition("would differ too")[0]
+    right = jaxckpt.from_torch(module, gpt(), sample=tokens(2, 5))
+    for ours, theirs in zip(
+        *map(jax.tree.leaves, (failure.conversion.weights, right.weights)), strict=True
+    ):
+        np.testing.assert_array_equal(ours.ravel(), theirs.ravel())
 
 
 def test_small_difference_in_epsilon_is_reported_though_the_outputs_agree():

@@ -109,6 +109,16 @@ def haiku_attention(x):
     return hk.MultiHeadAttention(2, 4, w_init=hk.initializers.RandomNormal())(x, x, x)
 
 
+class OwnWeightNorm(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        v = self.param("weight_v", nn.initializers.ones, (8, 3))
+        g = self.param("weight_g", nn.initializers.ones, (3,))
+        return x @ (g * v / jnp.linalg.norm(v, axis=0)) + self.param(
+            "bias", nn.initializers.ones, (3,)
+        )
+
+
 SEQUENCE, IMAGES = normal(2, 5, 8), normal(2, 6, 6, 4)
 CASES = {
     "linear": Case(
@@ -208,6 +218,9 @@ CASES = {
     "folded weight_norm": weight_normed(tnn.utils.weight_norm, keep=False),
     "folded parametrization": weight_normed(tnn.utils.parametrizations.weight_norm, keep=False),
     "kept weight_norm": weight_normed(tnn.utils.parametrizations.weight_norm, keep=True),
+    "weight_norm written out": Case(
+        lambda: tnn.utils.parametrizations.weight_norm(tnn.Linear(8, 3)), SEQUENCE, OwnWeightNorm
+    ),
     "prelu": Case(tnn.PReLU, SEQUENCE, nn.PReLU, nnx.PReLU),
 }
 
@@ -292,6 +305,12 @@ REFUSED = {
         "haiku",
     ),
     "PReLU with 8 slopes": (Case(lambda: tnn.PReLU(8), normal(2, 8), nn.PReLU), "linen"),
+    "spectral_norm": (
+        dataclasses.replace(
+            CASES["linear"], torch=lambda: tnn.utils.spectral_norm(tnn.Linear(8, 3))
+        ),
+        "linen",
+    ),
     "proj_size": (recurrent(tnn.LSTM, nn.LSTMCell, None, proj_size=3), "linen"),
     "ConvTranspose with 2 groups": (
         dataclasses.replace(

@@ -373,9 +373,52 @@ def test_layers_that_never_ran_are_matched_by_name_and_listed():
 def test_sample_that_cannot_tell_siblings_apart_is_said_to():
     with pytest.warns(UserWarning, match="cannot tell .* apart"):
         conversion = jaxckpt.from_torch(
-            torch_attention("apart"), linen_attention("stock"), sample=np.ones((2, 5, 12), "f")
+            torch_attention("apart"), linen_attention("stock"), sample=SEQUENCE[:, :1]
         )
     assert {path.split("/")[2] for path in conversion.report.unverified} >= {"query", "key"}
+
+
+def test_sample_of_zeros_gives_way_to_noise_or_a_warning():
+    module = randomised(
+        tnn.Sequential(tnn.Conv2d(3, 4, 3, bias=False), tnn.Flatten(), tnn.Linear(144, 5))
+    )
+    model = linen_model(
+        lambda self, x: nn.Dense(5)(nn.Conv(4, (3, 3), 1, 0, use_bias=False)(x).reshape(2, -1))
+    )
+    weights = jaxckpt.from_torch(module, model, sample=0 * IMAGES).weights
+    assert error(call(model, weights, IMAGES), torch_output(module, IMAGES, images=True)) < 5e-6
+    with pytest.warns(UserWarning, match="one value throughout"):
+        conversion = jaxckpt.from_torch(
+            module, model, sample=0 * IMAGES, torch_sample=torch.zeros(2, 3, 8, 8)
+        )
+    assert "params/Dense_0/kernel" in conversion.report.unverified
+
+
+def test_experts_in_another_order_beside_their_gate():
+    def expert():
+        return tnn.Sequential(tnn.Linear(12, 12), tnn.ReLU(), tnn.Linear(12, 12))
+
+    def forward(self, x):
+        outputs = torch.stack([expert(x) for expert in self.experts], -1)
+        return (outputs * self.gate(x).softmax(-1).unsqueeze(-2)).sum(-1)
+
+    def flax(self, x):
+        gate = nn.softmax(nn.Dense(4)(x))
+        outputs = [nn.Dense(12)(nn.relu(nn.Dense(12)(x))) for _ in range(4)]
+        return sum(outputs[j] * gate[..., i : i + 1] for i, j in enumerate([2, 0, 3, 1]))
+
+    experts = tnn.ModuleList(expert() for _ in range(4))
+    proven(
+        torch_model(forward, experts=experts, gate=tnn.Linear(12, 4)), linen_model(flax), SEQUENCE
+    )
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_scripted_module_is_matched_by_its_outputs():
+    module = torch.jit.script(
+        randomised(tnn.Sequential(tnn.Linear(12, 12), tnn.ReLU(), tnn.Linear(12, 12)))
+    )
+    proven(module, linen_model(lambda self, x: nn.Dense(12)(nn.relu(nn.Dense(12)(x)))), SEQUENCE)
 
 
 def test_new_head_keeps_its_values_and_the_rest_is_still_checked():

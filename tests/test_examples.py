@@ -64,3 +64,8 @@ def test_run_killed_and_resumed_ends_bit_identical_to_one_left_alone(tmp_path, b
 def test_four_file_example_runs(tmp_path):
     code = re.search(r"```python\n(.*?)```", (ROOT / "docs/four-files.md").read_text(), re.DOTALL)
     assert python(code[1], cwd=tmp_path).stdout == "[0 1 2]\n"
+
+
+def test_conversion_example_runs(tmp_path):
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/converting.md").read_text(), re.DOTALL)
+    assert python(code[1], cwd=tmp_path).stdout.endswith("4 loaded\n")

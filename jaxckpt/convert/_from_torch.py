@@ -9,6 +9,7 @@ from jaxckpt.convert._flax_model import open_with_sample
 from jaxckpt.convert._matching import Matching
 from jaxckpt.convert._names.match import match_by_name
 from jaxckpt.convert._outcome import Outcome
+from jaxckpt.convert._proof import dummy
 from jaxckpt.convert._proof.prove import Evidence, match_by_running
 from jaxckpt.convert._proof.torch_run import RejectedSampleError
 from jaxckpt.convert._proof.torch_sample import torch_calls
@@ -63,6 +64,12 @@ def from_torch(
         raise CheckpointError("torch_sample= needs sample=, the same input for the Flax model.")
     tensors = open_tensors(source, key)
     tensors.tie(tied or {})
+    notes = []
+    if tensors.module is not None and dummy.is_dummy(sample):
+        if torch_sample is None and (noise := dummy.enlivened(sample)) is not None:
+            sample, notes = noise, ["The sample was one value throughout, so noise took its place."]
+        else:
+            warn(dummy.DOUBT)
     opened, call = open_with_sample(target, sample, call_kwargs)
     rules.check_layouts(tensors.nodes, opened.leaves.values())
     if call is None or tensors.module is None:
@@ -76,7 +83,7 @@ def from_torch(
         )
     failures: list[ConversionError] = []
     for torch_call in torch_calls(tensors, sample, torch_sample):
-        matching = Matching(tensors, opened, rules)
+        matching = Matching(tensors, opened, rules, assumptions=[*notes])
         try:
             evidence = match_by_running(matching, call, torch_call, tolerance)
             return _finish(matching, evidence, strict, tolerance)

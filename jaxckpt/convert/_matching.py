@@ -1,11 +1,12 @@
 """What matching has found so far."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 from jaxckpt.convert import _constants
 from jaxckpt.convert._layers.layout import Link
-from jaxckpt.convert._layers.source import SourceLayer
+from jaxckpt.convert._layers.source import SourceLayer, source_layers
 from jaxckpt.convert._layers.target import TargetLayer
 from jaxckpt.convert._rules import Rules
 from jaxckpt.convert._source import Tensors
@@ -33,6 +34,11 @@ class Matching:
 
     def leaves(self) -> list[Leaf]:
         return [leaf for leaf in self.target.leaves.values() if leaf.purpose != "random"]
+
+    def source_layers(self, names: Iterable[str]) -> list[SourceLayer]:
+        # A target that spells out weight_norm for itself takes the two tensors as they are.
+        fold = not any(leaf.parts[-1] in ("weight_g", "kernel_g", "g") for leaf in self.leaves())
+        return source_layers(self.tensors, names, self.rules, fold=fold)
 
     def set_constants_aside(self) -> list[str]:
         """Returns the tensors to match. A mask or a counter is one only if a leaf has its name."""

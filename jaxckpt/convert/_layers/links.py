@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import re
 from collections.abc import Iterator
 
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from jaxckpt.convert._views import Shape, Step, simplified, squeezed
 # Haiku divides its averages by `1 - decay**counter`, which must be 1 for finished statistics.
 _SETTLED_COUNTER = 10**8
 _PLAIN = Layout()
+_REPARAMETRISED = re.compile(r"\bweight_orig$|\bparametrizations\.\w+\.original$")
 
 
 def links(
@@ -32,6 +34,8 @@ def links(
     if _is_floating(next(iter(source.nodes.values())).dtype) != _is_floating(
         target.first.node.dtype
     ):
+        return []
+    if _REPARAMETRISED.search(source.name):
         return []
     if "recurrent" in (source.kind, target.kind):
         return recurrent.links(source, target) if given == _PLAIN else []
@@ -201,6 +205,11 @@ def refusal(source: SourceLayer, target: TargetLayer) -> str | None:
         return recurrent.refusal(source, target)
     if "weight" not in source.tensors or "weight" not in target.leaves:
         return None
+    if _REPARAMETRISED.search(source.name) and source.size() == target.size():
+        return (
+            "not the weight that runs, but what spectral_norm, pruning or a parametrization makes "
+            "that from. Remove the wrapper in PyTorch first"
+        )
     if target.first.parts[-1] == "negative_slope" and source.kind == "norm":
         if len(source.tensors) == 1 and source.size() > 1 == target.size():
             return f"a PReLU with {source.size()} slopes, and Flax's PReLU holds only one"

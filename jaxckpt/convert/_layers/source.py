@@ -104,9 +104,11 @@ def _is_norm_of(gain: Shape, direction: Shape) -> bool:
     return fits and all(gain[axis] == direction[axis] for axis in kept)
 
 
-def source_layers(tensors: Tensors, names: Iterable[str], rules: Rules) -> list[SourceLayer]:
+def source_layers(
+    tensors: Tensors, names: Iterable[str], rules: Rules, *, fold: bool
+) -> list[SourceLayer]:
     """Returns the layers that the named tensors make up, in their order."""
-    folded = folded_weights(tensors)
+    folded = folded_weights(tensors) if fold else {}
     whole = {half: name for name, halves in folded.items() for half in halves}
     groups: dict[tuple[str, str], dict[str, str]] = {}
     for name in dict.fromkeys(whole.get(name, name) for name in names):

@@ -71,7 +71,6 @@ def divided(entry: Entry[_Layer], text: str, outputs: int) -> list[Entry[_Layer]
     """Returns the shares that `a,b,c`, `a=64,b=16,c=16` or `a,b,c:<heads>` describes."""
     listed, _, heads = text.partition(":")
     items = [item.partition("=") for item in listed.split(",")]
-    names: list[list[str]] = [components(item[0]) for item in items]
     groups, even = int(heads or 1), outputs // len(items)
     widths = [int(size) if size.isdecimal() else 0 if size else even for _, _, size in items]
     if sum(widths) != outputs or any(width % groups or not width for width in widths):
@@ -79,17 +78,13 @@ def divided(entry: Entry[_Layer], text: str, outputs: int) -> list[Entry[_Layer]
             f"layouts: {text!r} does not divide the {outputs} outputs of {entry.layer.name}. "
             "Give unequal sizes as in 'split:query=64,key=16,value=16'."
         )
-    parent: Words = entry.words[: len(entry.words) - len(words(entry.parts[-1:]))]
-    return [
-        dataclasses.replace(
-            entry,
-            parts=(*entry.parts[:-1], *name),
-            words=(*parent, *words(name)),
-            share=share,
-            outputs=outputs,
-        )
-        for name, share in zip(names, shares(widths, groups), strict=True)
-    ]
+    parent = entry.words[: len(entry.words) - len(words(entry.parts[-1:]))]
+    found = []
+    for (name, _, _), share in zip(items, shares(widths, groups), strict=True):
+        own = tuple(components(name))
+        named = dataclasses.replace(entry, parts=entry.parts[:-1] + own, words=parent + words(own))
+        found.append(dataclasses.replace(named, share=share, outputs=outputs))
+    return found
 
 
 def target_entries(

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 
 from jaxckpt._errors import ConversionError
 from jaxckpt.convert._layers.links import refusal
-from jaxckpt.convert._layers.source import source_layers
 from jaxckpt.convert._matching import Matching
 from jaxckpt.convert._names import advice, fusion
 from jaxckpt.convert._names.entries import Source, Target, divided, source_entries, target_entries
@@ -23,7 +22,7 @@ def match_by_name(
         ConversionError: If they leave a choice.
     """
     rules, ordered = matching.rules, matching.tensors.is_ordered()
-    sources = source_entries(source_layers(matching.tensors, names, rules), rules)
+    sources = source_entries(matching.source_layers(names), rules)
     targets = target_entries(leaves, matching.target.facts, sources, rules, matching.assumptions)
     sources = [entry for source in sources for entry in _unpacked(source, targets)]
     remedy = advice.NEVER_RAN if after_run else advice.RUN_INSTEAD

@@ -1,7 +1,7 @@
 """Finds the modules whose leaves stack a numbered family of PyTorch's layers, as `scan` makes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from jaxckpt.convert._layers.source import SourceLayer
@@ -23,10 +23,15 @@ def find_stacks(
     for leaf in leaves:
         for length in range(1, len(leaf.parts)) if not leaf.index else ():
             below.setdefault(leaf.parts[:length], []).append(leaf)
-    numbered = families(name for name, _ in sources)
+    # A family, or a layer, that the target has under the same name is not stacked there.
+    own = {leaf: words(leaf.parts[:-1]) for leaf in leaves}
+    named_alike, numbered = {name for name, _ in sources}, families(name for name, _ in sources)
+    numbered = {start: numbered[start] for start in numbered.keys() - _counted(own.values())}
     stacks: dict[Place, Stack] = {}
     for start in sorted(below, key=len):
         if any(start[:length] in stacks for length in range(len(start))):
+            continue
+        if any(own[leaf] in named_alike for leaf in below[start]):
             continue
         found = [
             Stack(family, sorted(numbers), axis)
@@ -40,6 +45,10 @@ def find_stacks(
         if len({stack.family for stack in named or found}) == 1:
             stacks[start] = (named or found)[0]
     return stacks
+
+
+def _counted(names: Iterable[Words]) -> set[Words]:
+    return {start for start, numbers in families(names).items() if start and len(numbers) > 1}
 
 
 def _members(sources: Sequence[tuple[Words, SourceLayer]], start: Words) -> set[SourceLayer]:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from jaxckpt._tree.dtypes import HostArray
 from jaxckpt.convert._layers.layout import Layout
-from jaxckpt.convert._layers.links import links
+from jaxckpt.convert._layers.links import features, links
 from jaxckpt.convert._layers.source import SourceLayer, folded_weights
 from jaxckpt.convert._matching import Matching
 from jaxckpt.convert._names.words import Words, components, last_name, words
@@ -172,7 +172,15 @@ class Board:
         return True
 
     def _is_held(self, source: SourceLayer) -> bool:
-        return bool(self._holders.get(source.stored()[0]))
+        """Whether slots hold it, with no share left over."""
+        holders = self._holders.get(source.stored()[0], ())
+        found = [link for slot in holders for link in self.chosen[slot].option]
+        shares = [link.layout for link in found if link.source.stored()[0] == source.stored()[0]]
+        if shares and all(layout.taken for layout in shares):
+            return (
+                sum(len(layout.taken or ()) for layout in shares) >= features(source, shares[0])[0]
+            )
+        return bool(shares)
 
     def pool(self, slot: Slot) -> Pool:
         """Returns the sources whose input is the one that the slot now gets."""
@@ -229,7 +237,7 @@ class Board:
         """Yields what fits, whatever its input was, in the order in which PyTorch used it."""
         if self.is_skipped(slot):
             return
-        found = options(slot, dict.fromkeys(self._eligible(slot), 0), unusual=False)
+        found = options(slot, dict.fromkeys(self._eligible(slot), 0), unusual=False, by_source=True)
         first = None
         for choice in filter(self.is_free, map(Choice, found)):
             first = first or choice

@@ -73,14 +73,18 @@ def _orders(rank: int) -> list[tuple[int, ...]]:
     return list(dict.fromkeys([*usual, *others]))
 
 
+def _probed(value: Value) -> tuple[HostArray, HostArray]:
+    probes = (_PROBES * value.array.size).astype(int) if value.array.size else np.zeros(0, int)
+    return probes, value.array.reshape(-1)[probes]
+
+
 def _estimates(ours: Value, theirs: Value) -> Iterator[tuple[float, HostArray]]:
-    """Yields each layout with its error, as a few of its elements put it."""
-    probes = (_PROBES * ours.array.size).astype(int)
-    picked = ours.array.reshape(-1)[probes] if ours.array.size else None
-    for layout in _layouts(ours.array.shape, theirs.array) if picked is not None else ():
+    """Yields each layout with the root mean square of its difference at a few elements."""
+    probes, picked = _probed(ours)
+    for layout in _layouts(ours.array.shape, theirs.array) if picked.size else ():
         with np.errstate(invalid="ignore"):
             difference = np.nan_to_num(picked - layout.flat[probes], nan=0)
-        yield _norm(difference) / math.sqrt(len(probes)) / (theirs.rms or 1), layout
+        yield _norm(difference) / math.sqrt(len(probes)), layout
 
 
 def agreeing(ours: Value, theirs: Value, tolerance: float) -> HostArray | None:
@@ -88,7 +92,11 @@ def agreeing(ours: Value, theirs: Value, tolerance: float) -> HostArray | None:
     if abs(ours.rms - theirs.rms) > tolerance * (theirs.rms or 1):
         return None
     for estimate, layout in _estimates(ours, theirs):
-        found = layout.reshape(ours.array.shape) if estimate <= 4 * tolerance else None
+        found = (
+            layout.reshape(ours.array.shape)
+            if estimate <= 4 * tolerance * (theirs.rms or 1)
+            else None
+        )
         if found is not None and relative_error(ours.array, found) <= tolerance:
             return found
     return None
@@ -100,11 +108,15 @@ def nearest(ours: Value, theirs: Value) -> tuple[float, HostArray | None]:
     if not estimates:
         return math.inf, None
     estimate, layout = min(estimates, key=lambda item: item[0])
-    if estimate > UNRELATED:
+    # Against the same few elements, since a handful of others may hold most of the norm.
+    if estimate > UNRELATED * Value.of(_probed(ours)[1]).rms:
         # Values no longer tell, so go by shape. An image has its channels last in Flax.
         ordered = estimates[1:2] + estimates if ours.array.ndim > 3 else estimates
-        shaped = [other for _, other in ordered if other.shape == ours.array.squeeze().shape]
-        layout = shaped[0] if shaped else layout
+        shape = ours.array.squeeze().shape
+        is_turned = sorted(shape) == sorted(theirs.array.squeeze().shape)
+        shaped = [other for _, other in ordered if is_turned and other.shape == shape]
+        ending = [other for _, other in estimates[:2] if other.shape[-1:] == ours.array.shape[-1:]]
+        layout = (shaped or ending or [estimates[0][1]])[0]
     found = layout.reshape(ours.array.shape)
     return relative_error(ours.array, found), found
 

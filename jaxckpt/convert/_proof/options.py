@@ -1,5 +1,6 @@
 """The ways to fill a slot from some source layers: whole, in part, or several together."""
 
+import heapq
 import itertools
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -21,19 +22,24 @@ _MOST_TO_FUSE_FROM = 6
 
 
 def options(
-    slot: Slot, pool: Mapping[SourceLayer, int], *, unusual: bool = True
+    slot: Slot, pool: Mapping[SourceLayer, int], *, unusual: bool = True, by_source: bool = False
 ) -> Iterator[Option]:
-    """Yields each option once, the likeliest first.
+    """Yields each option once, whole layers first.
 
     Args:
         pool: The sources, each with the channels of its input if that is a flattened image.
         unusual: Whether to go on to those that reorder a layer's outputs.
+        by_source: Whether a share of an earlier source comes before all of a later one.
     """
-    plain = [_whole(slot, pool), _cut(slot, pool, 1), _fused(slot, pool, 1)]
+    ranks = {source: rank * by_source for rank, source in enumerate(pool)}
+    plain = heapq.merge(
+        *(_whole(slot, pool), _cut(slot, pool, 1), _fused(slot, pool, 1)),
+        key=lambda option: min(ranks[link.source] for link in option),
+    )
     grouped = [make(slot, pool, groups) for groups in slot.sizes for make in (_cut, _fused)]
     rest = [*grouped, _repacked(slot, pool), _unflattened(slot, pool)] if unusual else []
     seen = set()
-    for option in itertools.chain(*plain, *rest):
+    for option in itertools.chain(plain, *rest):
         effect = tuple((leaf, *parts) for link in option for leaf, parts in link.parts.items())
         if effect not in seen:
             seen.add(effect)

@@ -5,7 +5,6 @@ import dataclasses
 from jaxckpt.convert import _constants
 from jaxckpt.convert._flax_model import NEEDS_VALUES, Call, calling_flax
 from jaxckpt.convert._layers.layout import Link
-from jaxckpt.convert._layers.source import source_layers
 from jaxckpt.convert._layers.target import target_layers
 from jaxckpt.convert._matching import Matching
 from jaxckpt.convert._names.match import match_by_name
@@ -55,7 +54,7 @@ def match_by_running(
     """Adds to `matching` what a run of both models shows, and matches the rest by name."""
     tensors, target, leaves = matching.tensors, matching.target, matching.leaves()
     names = matching.set_constants_aside()
-    sources = source_layers(tensors, names, matching.rules)
+    sources = matching.source_layers(names)
     recording = record(tensors, sources, torch_call)
     cells = any(source.kind == "recurrent" for source in sources)
     places = tappable(target_layers(leaves, target.facts, cells=cells))

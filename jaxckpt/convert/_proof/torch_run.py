@@ -77,6 +77,11 @@ def record(tensors: Tensors, layers: Sequence[SourceLayer], call: Call) -> Recor
                 f"The PyTorch module failed on a sample of shape {shapes} with "
                 f"{type(error).__name__}: {error}\nGive it its own input as torch_sample=."
             ) from error
+    # TorchScript shows none of its calls, so its tensors are taken to run in their own order.
+    for module in filter(lambda m: is_torch(m, "jit.ScriptModule"), tensors.module.modules()):
+        for tensor in module.state_dict(keep_vars=True).values():
+            for name in names.get(id(tensor), ()):
+                recording.order.setdefault(name, len(recording.order))
     for name, output in named_arrays(outputs):
         recording.outputs[name] = _value(output)
         recording.dtypes.add(str(output.dtype).removeprefix("torch."))

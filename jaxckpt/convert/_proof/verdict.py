@@ -13,6 +13,7 @@ from jaxckpt.convert._proof import diagnosis
 from jaxckpt.convert._proof.outputs import compare_outputs, named_arrays
 from jaxckpt.convert._proof.prove import Evidence
 from jaxckpt.convert._proof.search import Search
+from jaxckpt.convert._proof.slots import Slot
 from jaxckpt.convert._report import Report, path_of
 
 # Over this share of the default tolerance, an error with a known cause is no longer let pass.
@@ -122,6 +123,8 @@ def _list_unverified(matching: Matching, evidence: Evidence, report: Report, agr
                 reasons.pop(leaf.name, None)
                 if slot in search.interchangeable:
                     doubts[leaf.name] = "the sample cannot tell it from a sibling"
+                elif _gets_zeros(search, slot):
+                    doubts[leaf.name] = "its input was all zeros"
                 elif not is_settled:
                     doubts[leaf.name] = "nothing that agrees depends on it"
         reasons |= doubts
@@ -130,6 +133,11 @@ def _list_unverified(matching: Matching, evidence: Evidence, report: Report, agr
     reasons |= dict.fromkeys(filter(idle.__contains__, report.unexpected), _NEVER_RAN)
     for path, reason in reasons.items():
         report.add("unverified", path, reason)
+
+
+def _gets_zeros(search: Search, slot: Slot) -> bool:
+    inputs = [call.input for call in search.board.chosen[slot].calls if call and call.input]
+    return slot.layer.kind == "kernel" and any(value.rms == 0 for value in inputs)
 
 
 def _interchangeable(search: Search) -> list[str]:
