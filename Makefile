@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint format bench bench-torch bench-convert zoo
+.PHONY: demo test lint format bench bench-torch bench-convert bench-predictions zoo
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/train.py --config=configs/digits.py $(ARGS)
@@ -28,6 +28,9 @@ bench-torch: $(VENV)/.has-test
 
 bench-convert: $(VENV)/.has-test
 	$(BIN)/python benchmarks/conversion.py $(ARGS)
+
+bench-predictions: $(VENV)/.has-examples
+	$(BIN)/python benchmarks/predictions.py $(ARGS)
 
 zoo: $(VENV)/.has-test
 	$(BIN)/python benchmarks/zoo.py $(ARGS)

@@ -106,10 +106,16 @@ def main(argv: list[str]) -> None:
     print(f"Best epoch: {state.epoch}")
     for split in ("val", "test"):
         x, y = data[split]
-        logits = np.asarray(predict(state, x))
-        writer = jaxckpt.create_writer(config, f"eval_{split}")
-        writer.write({"logits": logits, "labels": y})
-        print(f"{split} accuracy {np.mean(logits.argmax(-1) == y):.2%}, written to {writer.path}")
+        name, metadata = f"eval_{split}", {"epoch": state.epoch}
+        with jaxckpt.PredictionWriter(
+            ckpt.path, name, metadata=metadata, expected_rows=len(x)
+        ) as writer:
+            for start in range(0, len(x), config.batch_size):
+                # The last batch wraps around to keep its size. Its repeated ids are stored once.
+                ids = np.arange(start, start + config.batch_size) % len(x)
+                writer.append({"logits": predict(state, x[ids]), "labels": y[ids], "ids": ids})
+        metrics = jaxckpt.evaluate(jaxckpt.PredictionReader(ckpt.path, name))
+        print(f"{split} accuracy {metrics['accuracy']:.2%}, calibration error {metrics['ece']:.3f}")
 
 
 if __name__ == "__main__":

@@ -15,7 +15,19 @@ from jaxckpt._errors import (
     UnsafePickleError,
 )
 from jaxckpt.convert import Conversion, from_torch, read_torch
-from jaxckpt.evaluation import PickleReader, PickleWriter, create_writer, load_predictions
+from jaxckpt.evaluation import (
+    PickleReader,
+    PickleWriter,
+    PredictionReader,
+    PredictionWriter,
+    compare,
+    conformal,
+    create_writer,
+    evaluate,
+    list_predictions,
+    load_predictions,
+    predict,
+)
 
 __all__ = [
     "Checkpoint",
@@ -28,18 +40,25 @@ __all__ = [
     "NotFoundError",
     "PickleReader",
     "PickleWriter",
+    "PredictionReader",
+    "PredictionWriter",
     "SaveInfo",
     "State",
     "UnsafePickleError",
+    "compare",
+    "conformal",
     "create_checkpoint",
     "create_writer",
     "default_config",
     "describe",
+    "evaluate",
     "from_torch",
     "latest_run",
+    "list_predictions",
     "load",
     "load_checkpoint",
     "load_predictions",
+    "predict",
     "read_torch",
     "save",
     "verify",

@@ -7,6 +7,7 @@ from typing import Any, Self
 from jaxckpt._backends import backend_for_saving, backend_named
 from jaxckpt._checkpoint import background
 from jaxckpt._checkpoint import state as states
+from jaxckpt._checkpoint.history_table import history_html
 from jaxckpt._checkpoint.info import SaveInfo, from_record, is_mapping, to_record
 from jaxckpt._checkpoint.keep import Keep
 from jaxckpt._checkpoint.run import Run
@@ -68,6 +69,9 @@ class Checkpoint:
 
     def __repr__(self) -> str:
         return f"Checkpoint({self._path!r})"
+
+    def _repr_html_(self) -> str:
+        return history_html(self._run, self._keep, repr(self))
 
     def __enter__(self) -> Self:
         return self

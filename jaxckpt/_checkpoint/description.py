@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Mapping
 
+from jaxckpt._display import html_table
 from jaxckpt._errors import columns, count
 from jaxckpt._formats.source import Source
 from jaxckpt._tree.nodes import Array, leaves, path_name, type_name
@@ -51,14 +52,21 @@ class Description(Mapping[str, LeafInfo]):
     def __len__(self) -> int:
         return len(self._leaves)
 
+    def _title(self) -> str:
+        return f"{self._label}: {count(len(self), 'value')}, {size_text(self.nbytes)}"
+
+    def _repr_html_(self) -> str:
+        sizes = [size_text(leaf.nbytes) if leaf.nbytes else "" for leaf in self._leaves.values()]
+        rows = zip(self._leaves, self._types, sizes, strict=True)
+        return html_table(self._title(), ["path", "type", "size"], rows)
+
     def __repr__(self) -> str:
         width = max(map(len, self._types), default=0)
         rows = [
             (leaf.path, f"{kind:<{width}}  {size_text(leaf.nbytes):>10}" if leaf.nbytes else kind)
             for leaf, kind in zip(self._leaves.values(), self._types, strict=True)
         ]
-        title = f"{self._label}: {count(len(self), 'value')}, {size_text(self.nbytes)}"
-        return f"{title}\n{columns(rows)}".rstrip()
+        return f"{self._title()}\n{columns(rows)}".rstrip()
 
 
 def size_text(nbytes: int) -> str:

@@ -122,7 +122,7 @@ def describe(path: PathLike, *, trusted: bool = False) -> Description:
 
 
 def verify(path: PathLike, *, trusted: bool = False) -> None:
-    """Reads all that is stored at `path`, every save of a run, and checks it.
+    """Reads all that is stored at `path`, a run's every save and prediction, and checks it.
 
     Files that jaxckpt did not write may have no checksums; those are checked for being whole.
 
@@ -154,7 +154,7 @@ def _runs(folder: Location, seen: set[Location]) -> Iterator[tuple[Run, float]]:
                 yield run, save.summary().info.time
                 break
     for name in folder.names():
-        if not name.startswith(".") and not commit.is_ours(name):
+        if name[0] != "." and not commit.is_ours(name) and not name.endswith(commit.PREDICTIONS):
             # Such as lost+found, or a colleague's folder.
             with contextlib.suppress(PermissionError):
                 yield from _runs(folder / name, seen)

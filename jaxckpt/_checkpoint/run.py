@@ -30,6 +30,10 @@ class Run:
 
     def saves(self) -> list[Save]:
         """Returns the saves, damaged ones too, oldest first."""
+        if any(place.name.endswith(commit.PREDICTIONS) for place in (self.root, self.root.parent)):
+            raise CheckpointError(
+                f"{self.root} holds predictions. Read them with PredictionReader."
+            )
         saves: list[Save] = [OwnSave(c.folder, c) for c in commit.commits(self.root)]
         if commit.Commit.at(self.root) or manifest.is_in(self.root):
             return [OwnSave(self.root), *saves] if self.root.is_folder() else []

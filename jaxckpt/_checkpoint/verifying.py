@@ -8,9 +8,13 @@ from jaxckpt._checkpoint.run import Run
 from jaxckpt._checkpoint.sources import existing, own_saves, with_source
 from jaxckpt._errors import CorruptError
 from jaxckpt._formats.files import Options
+from jaxckpt._formats.folders import foreign_checkpoints
 from jaxckpt._formats.source import Source, read_origins
 from jaxckpt._formats.steps import Step, steps_in
+from jaxckpt._storage import commit
+from jaxckpt._storage.checksums import read_file
 from jaxckpt._storage.location import Location, PathLike
+from jaxckpt._storage.manifest import Manifest
 from jaxckpt._tree.nodes import arrays
 
 
@@ -33,15 +37,31 @@ class Check:
 
 def checks(path: PathLike, *, trusted: bool) -> list[Check]:
     place = existing(path)
+    if place.name.endswith(commit.PREDICTIONS):
+        return _predictions(place)
     run = Run(place, trusted=trusted)
-    if saves := own_saves(run):
-        return [
-            Check(save.folder, save.verify, functools.partial(lambda s: s in run.saves(), save))
-            for save in saves
-        ]
-    if steps := steps_in(place):
-        return [Check(step.place, functools.partial(_read_step, step)) for step in steps]
-    return [Check(place, lambda: with_source(place.path, _read_each, Options(trusted)))]
+    found = [
+        Check(save.folder, save.verify, functools.partial(lambda s: s in run.saves(), save))
+        for save in own_saves(run)
+    ] or [Check(step.place, functools.partial(_read_step, step)) for step in steps_in(place)]
+    stored = [check for root in commit.prediction_roots(place) for check in _predictions(root)]
+    if not found and (not stored or foreign_checkpoints(place)):
+        found = [Check(place, lambda: with_source(place.path, _read_each, Options(trusted)))]
+    return found + stored
+
+
+def _predictions(root: Location) -> list[Check]:
+    def read(result: commit.Commit) -> None:
+        for name, expected in Manifest(result.folder).contents().files.items():
+            read_file(result.folder / name, expected)
+
+    def is_there(result: commit.Commit) -> bool:
+        return result in commit.commits(root)
+
+    return [
+        Check(result.folder, functools.partial(read, result), functools.partial(is_there, result))
+        for result in commit.commits(root)
+    ]
 
 
 def _read_step(step: Step) -> None:

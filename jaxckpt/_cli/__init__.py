@@ -8,12 +8,13 @@ from typing import Any
 
 from absl import flags
 
-from jaxckpt._cli import convert, diff, export, ls, prune, show, verify
+from jaxckpt._cli import convert, diff, evaluate, export, ls, prune, show, verify
 from jaxckpt._cli.output import UsageError, complain
 from jaxckpt._errors import CheckpointError, choices
 
 _COMMANDS: dict[str, Any] = {
-    module.USAGE.split()[0]: module for module in (ls, show, verify, diff, export, prune, convert)
+    module.USAGE.split()[0]: module
+    for module in (ls, show, verify, diff, export, prune, convert, evaluate)
 }
 _FAILURE, _MISUSE, _INTERRUPTED = 1, 2, 130
 

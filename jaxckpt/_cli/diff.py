@@ -9,7 +9,8 @@ from absl import flags
 
 from jaxckpt._checkpoint.sources import with_source
 from jaxckpt._cli import reading
-from jaxckpt._cli.output import number_text, print_json, print_table, say, track
+from jaxckpt._cli.output import print_json, print_table, say, track
+from jaxckpt._display import number_text
 from jaxckpt._errors import count
 from jaxckpt._formats.files import Options
 from jaxckpt._tree.dtypes import HostArray

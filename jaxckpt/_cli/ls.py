@@ -11,7 +11,8 @@ from jaxckpt._checkpoint.info import SaveInfo
 from jaxckpt._checkpoint.keep import ranked
 from jaxckpt._checkpoint.run import Run
 from jaxckpt._checkpoint.sources import existing
-from jaxckpt._cli.output import number_text, print_json, print_table
+from jaxckpt._cli.output import print_json, print_table
+from jaxckpt._display import number_text
 from jaxckpt._errors import CheckpointError
 from jaxckpt._formats.steps import Step, steps_in
 

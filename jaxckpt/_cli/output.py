@@ -60,10 +60,6 @@ def _strict(data: Any) -> Any:
     return str(data) if isinstance(data, float) and not math.isfinite(data) else data
 
 
-def number_text(value: object) -> object:
-    return f"{value:.5g}" if isinstance(value, float) else value
-
-
 def _progress() -> progress.Progress:
     console = Console(stderr=True)
     return progress.Progress(console=console, transient=True, disable=not console.is_terminal)

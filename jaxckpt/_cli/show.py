@@ -10,7 +10,8 @@ from absl import flags
 
 from jaxckpt._checkpoint.description import Description, size_text
 from jaxckpt._cli import reading
-from jaxckpt._cli.output import number_text, print_json, print_table, say, track
+from jaxckpt._cli.output import print_json, print_table, say, track
+from jaxckpt._display import number_text
 from jaxckpt._errors import count
 from jaxckpt._formats.placeholder import Placeholder
 from jaxckpt._formats.source import Source, Unreadable

@@ -5,7 +5,7 @@ A file is hashed in blocks, so that threads can share one file, or one huge arra
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -33,24 +33,38 @@ def digest(data: Buffer) -> str:
     return xxhash.xxh3_64_hexdigest(data)
 
 
+class SummingWriter:
+    """Passes bytes on, and keeps their checksums."""
+
+    def __init__(self, write: Callable[[Buffer], None]) -> None:
+        self._write, self._hasher = write, xxhash.xxh3_64()
+        self._blocks: list[str] = []
+        self.size = 0
+
+    def write(self, data: Buffer) -> None:
+        rest = memoryview(data)
+        while rest.nbytes:
+            part = rest[: BLOCK - self.size % BLOCK]
+            rest = rest[part.nbytes :]
+            self._hasher.update(part)
+            self._write(part)
+            self.size += part.nbytes
+            if self.size % BLOCK == 0:
+                self._blocks.append(self._hasher.hexdigest())
+                self._hasher.reset()
+
+    def sums(self) -> FileSum:
+        last = [self._hasher.hexdigest()] if self.size % BLOCK else []
+        return FileSum(self.size, self._blocks + last)
+
+
 def write_file(file: Location, pieces: Iterable[Buffer]) -> FileSum:
     """Writes `pieces` to a new file, syncs it, and returns its checksums."""
-    size, blocks, hasher = 0, [], xxhash.xxh3_64()
     with file.create() as write:
+        writer = SummingWriter(write)
         for piece in pieces:
-            rest = memoryview(piece)
-            while rest.nbytes:
-                part = rest[: BLOCK - size % BLOCK]
-                rest = rest[part.nbytes :]
-                hasher.update(part)
-                write(part)
-                size += part.nbytes
-                if size % BLOCK == 0:
-                    blocks.append(hasher.hexdigest())
-                    hasher.reset()
-    if size % BLOCK:
-        blocks.append(hasher.hexdigest())
-    return FileSum(size, blocks)
+            writer.write(piece)
+    return writer.sums()
 
 
 def sum_file(file: Location) -> FileSum:

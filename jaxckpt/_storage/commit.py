@@ -17,7 +17,8 @@ import re
 import secrets
 import socket
 import time
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Collection, Iterator
 
 from jaxckpt._storage import manifest
 from jaxckpt._storage.checksums import check_size, digest
@@ -29,7 +30,10 @@ _MARKER = re.compile(
     rf"(?P<folder>{_NAME})\.unfinished-(?P<machine>[0-9a-f]{{16}})-(?P<pid>\d{{1,9}})", re.ASCII
 )
 
-_markers_in_use: set[str] = set()
+PREDICTIONS = ".predictions"
+"""How the name ends of a folder whose commits are predictions, not saves."""
+
+_markers_in_use: "weakref.WeakValueDictionary[str, Marker]" = weakref.WeakValueDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,24 +87,45 @@ def publish(
     """
     root.make_folder()
     sweep(root)
-    taken = [commit.order for name in root.names() if (commit := Commit.at(root / name))]
-    order = max(taken, default=0) + 1
-    folder = root / f"{unit}_{number:08d}.{order}.{secrets.token_hex(3)}"
-    with _marked(folder):
+    named = next_commit(root, unit, number)
+    with _marked(named.folder):
         try:
-            folder.make_folder()
-            summary, contents = write(folder)
-            # A process on another machine may have given this one up for dead.
-            for name, expected in contents.files.items():
-                check_size(folder / name, expected)
-            folder.sync()
-            with (folder / manifest.NAME).replace() as append:
-                append(manifest.encode({**summary, "order": order}, contents))
+            named.folder.make_folder()
+            write_manifest(named, manifest.NAME, *write(named.folder))
         except BaseException:
             with contextlib.suppress(OSError):
-                _erase(folder)
+                _erase(named.folder)
             raise
-    return Commit(folder, unit, number, order)
+    return named
+
+
+def next_commit(root: Location, unit: str, number: int) -> Commit:
+    """Names a folder that comes after all those in `root`."""
+    taken = [commit.order for name in root.names() if (commit := Commit.at(root / name))]
+    order = max(taken, default=0) + 1
+    return Commit(root / f"{unit}_{number:08d}.{order}.{secrets.token_hex(3)}", unit, number, order)
+
+
+def write_manifest(
+    commit: Commit, name: str, summary: dict[str, object], contents: manifest.Contents
+) -> None:
+    # A process on another machine may have given this one up for dead.
+    for file, expected in contents.files.items():
+        check_size(commit.folder / file, expected)
+    commit.folder.sync()
+    with (commit.folder / name).replace() as append:
+        append(manifest.encode({**summary, "order": commit.order}, contents))
+
+
+def prediction_roots(run: Location) -> Iterator[Location]:
+    """Yields the folders of predictions in a run, but not those of other runs within it."""
+    for name in run.names():
+        if name.endswith(PREDICTIONS):
+            yield run / name
+        elif name[0] != "." and not is_ours(name) and not (run / name).is_link():
+            with contextlib.suppress(PermissionError):
+                if not commits(run / name):
+                    yield from prediction_roots(run / name)
 
 
 def delete(commit: Commit) -> None:
@@ -118,45 +143,90 @@ def _erase(folder: Location) -> None:
     folder.parent.sync()
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Marker:
+    """The file that says who is at work on a folder. A process id of 0 means that nobody is."""
+
+    folder: Location
+    machine: str
+    pid: int
+
+    @property
+    def file(self) -> Location:
+        return self.folder.parent / f"{self.folder.name}.unfinished-{self.machine}-{self.pid}"
+
+    def is_held(self) -> bool:
+        """Whether this very object was made by `mark`, and nothing has taken its place."""
+        return _markers_in_use.get(self.file.name) is self and self.file.exists()
+
+    def remove(self) -> None:
+        """Leaves alone a file that another `mark` in this process has claimed since."""
+        if _markers_in_use.get(self.file.name, self) is self:
+            self.file.remove()
+            _markers_in_use.pop(self.file.name, None)
+
+    def is_running_elsewhere(self) -> bool:
+        """Whether another process on this machine has it."""
+        if self.machine != _machine() or self.pid in (0, os.getpid()):
+            return False
+        try:
+            os.kill(self.pid, 0)
+        except ProcessLookupError:
+            return False
+        except PermissionError:
+            pass
+        return True
+
+    def is_abandoned(self) -> bool:
+        if self.pid and self.machine != _machine():
+            places = [self.file, *(self.folder / name for name, _ in self.folder.walk())]
+            return time.time() - max(place.modified() for place in places) > ABANDONED_AFTER_SECONDS
+        return self.file.name not in _markers_in_use and not self.is_running_elsewhere()
+
+
+def mark(folder: Location, *, ownerless: bool = False) -> Marker:
+    """Creates a marker durably. It counts as in use for as long as the result is kept."""
+    marker = Marker(folder, _machine(), 0 if ownerless else os.getpid())
+    if not ownerless:
+        _markers_in_use[marker.file.name] = marker
+    marker.file.touch()
+    folder.parent.sync()
+    return marker
+
+
+def markers(root: Location) -> list[Marker]:
+    matches = filter(None, map(_MARKER.fullmatch, root.names()))
+    return [
+        Marker(root / match["folder"], match["machine"], int(match["pid"])) for match in matches
+    ]
+
+
 @contextlib.contextmanager
 def _marked(folder: Location) -> Iterator[None]:
-    marker = folder.parent / f"{folder.name}.unfinished-{_machine()}-{os.getpid()}"
-    _markers_in_use.add(marker.name)
+    marker = Marker(folder, _machine(), os.getpid())
     try:
-        marker.touch()
-        folder.parent.sync()
+        marker = mark(folder)
         yield
     finally:
+        _markers_in_use.pop(marker.file.name, None)
         # If remains could not be erased, their marker has to stay, for `sweep` to find.
         with contextlib.suppress(OSError):
             if (folder / manifest.NAME).exists() or not folder.exists():
                 marker.remove()
-        _markers_in_use.discard(marker.name)
 
 
-def sweep(root: Location) -> None:
+def sweep(root: Location, only: Collection[Location] | None = None) -> None:
     """Removes what dead writers left in `root`. What cannot be removed stays, and does no harm."""
-    for match in filter(None, map(_MARKER.fullmatch, root.names())):
-        marker, folder = root / match[0], root / match["folder"]
+    found = markers(root)
+    for marker in found:
+        record = marker.folder / manifest.NAME
         with contextlib.suppress(OSError):
-            if not _is_dead(marker, folder, match["machine"], int(match["pid"])):
+            if only is not None and marker.folder not in only and not record.exists():
                 continue
-            if not (folder / manifest.NAME).exists():
-                _erase(folder)
-            marker.remove()
-
-
-def _is_dead(marker: Location, folder: Location, machine: str, pid: int) -> bool:
-    if machine != _machine():
-        places = [marker, *(folder / name for name, _ in folder.walk())]
-        return time.time() - max(place.modified() for place in places) > ABANDONED_AFTER_SECONDS
-    if pid == os.getpid():
-        return marker.name not in _markers_in_use
-    try:
-        os.kill(pid, 0)
-    except ProcessLookupError:
-        return True
-    return False
+            if all(other.is_abandoned() for other in found if other.folder == marker.folder):
+                if not record.exists():
+                    _erase(marker.folder)
+                marker.remove()
 
 
 def _machine() -> str:

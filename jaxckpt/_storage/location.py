@@ -126,7 +126,12 @@ class Location:
 
             def write(data: Buffer) -> None:
                 nonlocal written, started
-                written += file.write(data)
+                try:
+                    written += file.write(data)
+                except OSError as error:
+                    # The caller may hold this open across calls, outside the `with` above.
+                    error.filename = self.path
+                    raise
                 if written - started >= _WRITE_BACK:
                     _start_write_back(file.fileno(), started, written - started)
                     started = written

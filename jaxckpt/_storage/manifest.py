@@ -69,8 +69,8 @@ class Manifest:
         CheckpointError: If a later jaxckpt wrote it in a format that this one does not know.
     """
 
-    def __init__(self, folder: Location) -> None:
-        self._file = folder / NAME
+    def __init__(self, folder: Location, name: str = NAME) -> None:
+        self._file = folder / name
         try:
             header, newline, body = self._file.read_bytes().partition(b"\n")
         except ABSENT:

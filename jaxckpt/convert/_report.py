@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from jaxckpt._display import html_table
 from jaxckpt._errors import columns
 
 _OUTCOMES = ("loaded", "skipped", "missing", "unexpected", "mismatched", "unverified")
@@ -43,24 +44,28 @@ class Report:
         getattr(self, outcome).append(path)
         self.remarks[path] = remark
 
-    def __repr__(self) -> str:
+    def _table(self) -> tuple[list[tuple[str, str, str]], str, list[str]]:
+        """Returns the rows, the totals and the notes."""
         doubted, loaded = set(self.unverified), set(self.loaded)
         shown = {name: getattr(self, name) for name in _OUTCOMES}
         shown["loaded"] = [path for path in self.loaded if path not in doubted]
         shown["unverified"] = [path for path in self.unverified if path in loaded]
-        rows = [
-            (f"{name:<10}  {path}", self.remarks.get(path, ""))
-            for name, paths in shown.items()
-            for path in paths
-        ]
+        rows = [(name, p, self.remarks.get(p, "")) for name, paths in shown.items() for p in paths]
         totals = [f"{len(paths):,} {name}" for name in _OUTCOMES if (paths := getattr(self, name))]
-        lines = [
-            *columns(rows).splitlines(),
-            ", ".join(totals) or "Nothing was loaded",
-            *(f"Assumed: {text}" for text in self.assumptions),
-            *(f"Differs: {text}" for text in self.differences),
-        ]
-        return "\n".join(line.rstrip() for line in lines)
+        notes = [f"Assumed: {text}" for text in self.assumptions]
+        notes += [f"Differs: {text}" for text in self.differences]
+        return rows, ", ".join(totals) or "Nothing was loaded", notes
+
+    def __repr__(self) -> str:
+        rows, totals, notes = self._table()
+        table = columns([(f"{name:<10}  {path}", remark) for name, path, remark in rows])
+        return "\n".join(line.rstrip() for line in [*table.splitlines(), totals, *notes])
+
+    def _repr_html_(self) -> str:
+        rows, totals, notes = self._table()
+        # A notebook shows the top of a long table, and a terminal its end.
+        rows.sort(key=lambda row: row[0] == "loaded")
+        return html_table(totals, ["outcome", "path", ""], rows, notes)
 
 
 def path_of(tensor: str) -> str:

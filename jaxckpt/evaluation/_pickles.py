@@ -9,18 +9,16 @@ from typing import Any
 import numpy as np
 
 from jaxckpt._checkpoint.config import config_path
-from jaxckpt._checkpoint.run import missing_path
-from jaxckpt._checkpoint.saves import source_within_save
 from jaxckpt._errors import CheckpointError, MismatchError
-from jaxckpt._formats.pickles import pickle_source
-from jaxckpt._storage.location import Location, PathLike
+from jaxckpt._storage.location import PathLike
+from jaxckpt.evaluation._reader import PredictionReader, read_pickled
+from jaxckpt.evaluation._store import Store
 
 
 class _PickleFile:
     def __init__(self, path: PathLike, name: str) -> None:
-        if not isinstance(name, str) or {"", ".."} & set(name.split("/")) or "\0" in name:
-            raise CheckpointError(f"{name!r} is not the name of a file within {path}.")
-        self._file = Location.of(path) / f"{name}.pkl"
+        self._store = Store.of(path, name)
+        self._file = self._store.pickle
         self.path = os.path.join(os.path.expanduser(path), f"{name}.pkl")
 
 
@@ -45,11 +43,10 @@ class PickleReader(_PickleFile):
         self._trusted = trusted
 
     def read(self) -> Any:
-        """Returns what the file holds."""
-        if not self._file.exists():
-            raise missing_path(self._file)
-        source = source_within_save(self._file)
-        return (source or pickle_source(self._file.open(), trusted=self._trusted)).load()
+        """Returns what the file holds, or the columns of a newer `PredictionWriter` result."""
+        if self._store.newest() is None:
+            return read_pickled(self._file, self._trusted)
+        return PredictionReader(self._store.run.path, self._store.name).read()
 
 
 def create_writer(config: Any, key: str) -> PickleWriter:

@@ -1,0 +1,50 @@
+"""Tables for notebooks, and optional libraries. Users' text stays text."""
+
+import html
+import importlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from jaxckpt._errors import CheckpointError
+
+_MOST_ROWS = 1000
+
+
+def html_table(
+    caption: str, header: Sequence[str], rows: Iterable[Sequence[object]], notes: Iterable[str] = ()
+) -> str:
+    rows = list(rows)
+    more = [f"and {len(rows) - _MOST_ROWS:,} more"] if len(rows) > _MOST_ROWS else []
+    lines = [_row("th", header), *(_row("td", row) for row in rows[:_MOST_ROWS])] if rows else []
+    below = "".join(f"<p>{_text(note)}</p>" for note in (*more, *notes))
+    # The classes keep Jupyter from setting what lies between two dollar signs as mathematics.
+    return (
+        f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{_text(caption)}</b></p>'
+        f"<table>{''.join(lines)}</table>{below}</div>"
+    )
+
+
+def _row(tag: str, cells: Sequence[object]) -> str:
+    return (
+        "<tr>"
+        + "".join(f'<{tag} style="text-align:left">{_text(c)}</{tag}>' for c in cells)
+        + "</tr>"
+    )
+
+
+def number_text(value: object) -> object:
+    return f"{value:.5g}" if isinstance(value, float) else value
+
+
+def _text(value: object) -> str:
+    return "" if value is None else html.escape(str(number_text(value)))
+
+
+def analysis_library(module: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        package = module.partition(".")[0]
+        raise CheckpointError(
+            f'{purpose} needs the "analysis" extra of jaxckpt: pip install {package}'
+        ) from None

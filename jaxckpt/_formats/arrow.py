@@ -1,0 +1,119 @@
+"""Columns of NumPy values as Arrow arrays, and back. pyarrow is imported when first needed."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxckpt._tree.dtypes import EXTENDED, HostArray, dtype_from_name
+
+TEXT = ("str", "bytes")
+Rows = dict[str, HostArray]
+"""Columns of one length. Text and sequences are arrays of objects."""
+
+
+@dataclasses.dataclass(frozen=True)
+class ColumnType:
+    """What each row of a column holds.
+
+    Attributes:
+        dtype: A name from `dtype_name`, or `str` or `bytes`.
+        ragged: Whether it is a sequence of any length, of items of that dtype and shape.
+    """
+
+    dtype: str
+    shape: tuple[int, ...] = ()
+    ragged: bool = False
+
+    def __str__(self) -> str:
+        sizes = ["any"] * self.ragged + [*map(str, self.shape)]
+        return self.dtype + (f"[{','.join(sizes)}]" if sizes else "")
+
+    @property
+    def item_dtype(self) -> np.dtype[Any]:
+        return np.dtype(object) if self.dtype in TEXT else dtype_from_name(self.dtype)
+
+    def empty(self, rows: int) -> HostArray:
+        return (
+            np.empty(rows, object)
+            if self.ragged
+            else np.empty((rows, *self.shape), self.item_dtype)
+        )
+
+
+def _stored(kind: ColumnType) -> tuple[np.dtype[Any], tuple[int, ...]]:
+    """Returns the dtype and shape in the file. Other readers get true values, not bit patterns."""
+    dtype = kind.item_dtype
+    if kind.dtype in EXTENDED:
+        return np.dtype("float32" if jnp.issubdtype(dtype, jnp.floating) else "int8"), kind.shape
+    if dtype.kind == "c":
+        return np.empty(0, dtype).real.dtype, (*kind.shape, 2)
+    return np.dtype("int64") if dtype.kind in "Mm" else dtype, kind.shape
+
+
+def schema_of(types: Mapping[str, ColumnType]) -> Any:
+    import pyarrow as pa
+
+    return pa.schema([(name, _encode(kind, kind.empty(0)).type) for name, kind in types.items()])
+
+
+def to_batch(types: Mapping[str, ColumnType], schema: Any, rows: Rows) -> Any:
+    import pyarrow as pa
+
+    return pa.record_batch(
+        [_encode(kind, rows[name]) for name, kind in types.items()], schema=schema
+    )
+
+
+def _encode(kind: ColumnType, values: HostArray, *, inner: bool = False) -> Any:
+    import pyarrow as pa
+
+    if kind.ragged:
+        item = dataclasses.replace(kind, ragged=False)
+        offsets = np.cumsum([0, *map(len, values)], dtype=np.int64)
+        items = _encode(item, np.concatenate([item.empty(0), *values]), inner=True)
+        return pa.LargeListArray.from_arrays(offsets, items)
+    dtype, shape = _stored(kind)
+    flat = np.ascontiguousarray(values).reshape(-1)
+    if kind.dtype in TEXT:
+        array = pa.array(flat, pa.large_string() if kind.dtype == "str" else pa.large_binary())
+    else:
+        array = pa.array(flat.astype(dtype) if kind.dtype in EXTENDED else flat.view(dtype))
+    if not shape:
+        return array
+    lists = pa.FixedSizeListArray.from_arrays(array, math.prod(shape))
+    if inner or kind.dtype in TEXT:
+        return lists
+    return pa.ExtensionArray.from_storage(pa.fixed_shape_tensor(array.type, shape), lists)
+
+
+def read_batch(data: HostArray, schema: Any) -> Any:
+    """Parses the bytes that writing one record batch added to a file."""
+    import pyarrow as pa
+
+    # The first of a file comes with the file's signature and its schema.
+    start = 8 if data[:6].tobytes() == b"ARROW1" else 0
+    *_, message = pa.ipc.MessageReader.open_stream(pa.py_buffer(data[start:]))
+    batch = pa.ipc.read_record_batch(message, schema)
+    batch.validate(full=True)
+    return batch
+
+
+def decode(kind: ColumnType, array: Any) -> HostArray:
+    """Returns a column's values, which may be a view of the batch's memory."""
+    if kind.ragged:
+        items = decode(dataclasses.replace(kind, ragged=False), array.values)
+        offsets, result = array.offsets.to_numpy(), kind.empty(len(array))
+        for row in range(len(array)):
+            result[row] = items[offsets[row] : offsets[row + 1]].copy()
+        return result
+    array = getattr(array, "storage", array)
+    flat: HostArray = (array.values if _stored(kind)[1] else array).to_numpy(zero_copy_only=False)
+    if kind.dtype not in TEXT:
+        flat = (
+            flat.astype(kind.item_dtype) if kind.dtype in EXTENDED else flat.view(kind.item_dtype)
+        )
+    return flat.reshape(len(array), *kind.shape)

@@ -1,0 +1,53 @@
+"""Runs a function over batches, into a writer."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxckpt._errors import CheckpointError
+from jaxckpt.evaluation._columns import checked_batch, differing, length
+from jaxckpt.evaluation._writer import PredictionWriter
+
+_CARRIED = ("labels", "ids", "mask")
+
+
+def predict(fn: Callable[[Any], Any], batches: Iterable[Any], writer: PredictionWriter) -> None:
+    """Appends `fn(batch)` for each batch, under a progress bar.
+
+    Args:
+        fn: Returns a dict of columns, in which `mask` is taken for the mask. Or it returns just the
+            logits, which are stored with any `labels`, `ids` and `mask` that the batch has.
+        writer: It is closed at the end, unless it is in a `with` block of the caller's.
+    """
+    if not writer._is_entered:
+        with writer:
+            return predict(fn, batches, writer)
+    from rich.console import Console
+    from rich.progress import track
+
+    console = Console(stderr=True)
+    is_seen = console.is_terminal or console.is_jupyter
+    for index, batch in enumerate(
+        track(batches, "Predicting", console=console, disable=not is_seen)
+    ):
+        columns = fn(batch)
+        if not isinstance(columns, Mapping):
+            given = batch if isinstance(batch, Mapping) else {}
+            columns = {"logits": columns, **{n: given[n] for n in _CARRIED if n in given}}
+        mask, columns = columns.get("mask"), {n: v for n, v in columns.items() if n != "mask"}
+        if index == 0 and "ids" not in columns and writer.rows == writer._resumed_rows > 0:
+            _check_goes_on(writer, columns, mask)
+        writer.append(columns, mask)
+
+
+def _check_goes_on(writer: PredictionWriter, columns: Mapping[str, Any], mask: Any) -> None:
+    """Without ids, a resumed evaluation that starts over would store its first rows twice."""
+    _, rows = checked_batch(columns, mask, writer._table.types, str(writer._store))
+    if size := min(length(rows), writer.rows):
+        stored = writer._stored(np.arange(size))
+        if not any(differing(stored[name], rows[name][:size]).any() for name in rows):
+            raise CheckpointError(
+                f"{writer._store} has {writer.rows:,} rows already, and the batches start from the "
+                "first again. Skip those rows, or add an ids column."
+            )
