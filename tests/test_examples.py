@@ -66,6 +66,11 @@ def test_four_file_example_runs(tmp_path):
     assert python(code[1], cwd=tmp_path).stdout == "[0 1 2]\n"
 
 
+def test_predictions_example_runs(tmp_path):
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/predictions.md").read_text(), re.DOTALL)
+    assert python(code[1], cwd=tmp_path).stdout == "10 1.0\n"
+
+
 def test_conversion_example_runs(tmp_path):
     code = re.search(r"```python\n(.*?)```", (ROOT / "docs/converting.md").read_text(), re.DOTALL)
     assert python(code[1], cwd=tmp_path).stdout.endswith("4 loaded\n")

@@ -1,5 +1,6 @@
 """Runs a function over batches, into a writer."""
 
+import importlib.util
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -27,7 +28,9 @@ def predict(fn: Callable[[Any], Any], batches: Iterable[Any], writer: Prediction
     from rich.progress import track
 
     console = Console(stderr=True)
-    is_seen = console.is_terminal or console.is_jupyter
+    is_seen = (
+        bool(importlib.util.find_spec("ipywidgets")) if console.is_jupyter else console.is_terminal
+    )
     for index, batch in enumerate(
         track(batches, "Predicting", console=console, disable=not is_seen)
     ):

@@ -107,18 +107,26 @@ def nearest(ours: Value, theirs: Value) -> tuple[float, HostArray | None]:
     estimates = list(_estimates(ours, theirs))
     if not estimates:
         return math.inf, None
-    estimate, layout = min(estimates, key=lambda item: item[0])
-    # Against the same few elements, since a handful of others may hold most of the norm.
-    if estimate > UNRELATED * Value.of(_probed(ours)[1]).rms:
-        # Values no longer tell, so go by shape. An image has its channels last in Flax.
-        ordered = estimates[1:2] + estimates if ours.array.ndim > 3 else estimates
-        shape = ours.array.squeeze().shape
-        is_turned = sorted(shape) == sorted(theirs.array.squeeze().shape)
-        shaped = [other for _, other in ordered if is_turned and other.shape == shape]
-        ending = [other for _, other in estimates[:2] if other.shape[-1:] == ours.array.shape[-1:]]
-        layout = (shaped or ending or [estimates[0][1]])[0]
+    usual, layout = _usual(estimates, ours, theirs)
+    least, best = min(estimates, key=lambda item: item[0])
+    # A wrong order can be about as near, as in an image whose values depend mostly on the channel.
+    # The scale is that of the same few elements, since others may hold most of the norm.
+    if least < min(usual / 2, UNRELATED * Value.of(_probed(ours)[1]).rms):
+        layout = best
     found = layout.reshape(ours.array.shape)
     return relative_error(ours.array, found), found
+
+
+def _usual(
+    estimates: list[tuple[float, HostArray]], ours: Value, theirs: Value
+) -> tuple[float, HostArray]:
+    """Picks a layout by its shape alone. An image has its channels last in Flax."""
+    shape = ours.array.squeeze().shape
+    ordered = estimates[1:2] + estimates if ours.array.ndim > 3 else estimates
+    is_turned = sorted(shape) == sorted(theirs.array.squeeze().shape)
+    shaped = [item for item in ordered if is_turned and item[1].shape == shape]
+    ending = [item for item in estimates[:2] if item[1].shape[-1:] == shape[-1:]]
+    return (shaped or ending or estimates)[0]
 
 
 def channels_moved(ours: Value, theirs: Value, tolerance: float) -> int:

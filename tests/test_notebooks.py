@@ -1,0 +1,50 @@
+"""The notebooks in colab/ run from top to bottom, and show what their text says they do."""
+
+import re
+
+import nbclient
+import nbformat
+import pytest
+from helpers import ROOT
+
+import jaxckpt
+
+
+def shown(name, folder):
+    """Returns all the text that a notebook gives, and how many pictures."""
+    book = nbformat.read(ROOT / "colab" / f"{name}.ipynb", as_version=4)
+    nbclient.execute(book, cwd=str(folder), timeout=900)
+    nbformat.write(book, folder / "executed.ipynb")
+    outputs = [output for cell in book.cells for output in cell.get("outputs", ())]
+    data = [output.get("data", {}) for output in outputs]
+    texts = [output.get("text", "") for output in outputs] + [d.get("text/html", "") for d in data]
+    return "".join(texts), sum("image/png" in item for item in data)
+
+
+def test_train_and_resume(tmp_path):
+    text, pictures = shown("1_train_and_resume", tmp_path)
+    assert "Starting at epoch 9" in text
+    assert "Bit for bit the same: True" in text
+    assert pictures == 1
+
+
+def test_convert_and_finetune(tmp_path):
+    try:
+        jaxckpt.read_torch("hf://microsoft/resnet-50")
+    except OSError as error:
+        pytest.skip(f"The Hugging Face Hub is out of reach: {error}")
+    text, pictures = shown("2_convert_and_finetune", tmp_path)
+    assert "PyTorch pads a pool equally" in text
+    assert "would differ too" not in text
+    assert float(re.search(r"agree to (\S+)\.", text)[1]) < 1e-5
+    assert float(re.search(r"Test accuracy: (\S+)%", text)[1]) > 90
+    assert pictures == 1
+
+
+def test_compare_and_analyse(tmp_path):
+    text, pictures = shown("3_compare_and_analyse", tmp_path)
+    assert 94.5 < float(re.search(r"Coverage: (\S+)%", text)[1]) < 96
+    assert pictures == 3
+    short, long = (jaxckpt.compare(tmp_path / f"runs/width128_steps{n}").iloc[0] for n in (30, 400))
+    assert long["accuracy"] <= short["accuracy"]
+    assert long["nll"] > 1.5 * short["nll"]
