@@ -28,6 +28,7 @@ from jaxckpt.evaluation import (
     load_predictions,
     predict,
 )
+from jaxckpt.training import load_pretrained
 
 __all__ = [
     "Checkpoint",
@@ -58,6 +59,7 @@ __all__ = [
     "load",
     "load_checkpoint",
     "load_predictions",
+    "load_pretrained",
     "predict",
     "read_torch",
     "save",

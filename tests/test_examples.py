@@ -6,20 +6,37 @@ import sys
 import time
 
 import numpy as np
+import pytest
 from helpers import ROOT, assert_same, python, steps
 
 import jaxckpt
+from jaxckpt import training
 
 
-def train_command(run, *flags):
-    script = [sys.executable, ROOT / "examples/train.py", f"--config={ROOT}/configs/digits.py"]
+def train_command(run, *flags, config="digits"):
+    script = [sys.executable, ROOT / "examples/train.py", f"--config={ROOT}/configs/{config}.py"]
     return [*script, f"--config.path={run}", *flags]
 
 
-def train(run, *flags):
-    result = subprocess.run(train_command(run, *flags), capture_output=True, text=True, timeout=600)
+def train(run, *flags, **options):
+    result = subprocess.run(
+        train_command(run, *flags, **options), capture_output=True, text=True, timeout=600
+    )
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+def kill_at(epoch, run, *flags, **options):
+    with subprocess.Popen(
+        train_command(run, *flags, **options), stdout=subprocess.DEVNULL
+    ) as child:
+        while child.poll() is None and not any(
+            int(folder.name[6:14]) >= epoch for folder in run.glob("epoch_*")
+        ):
+            time.sleep(0.002)
+        child.kill()
+    assert child.returncode == -9
+    assert steps(run)[-1] < 20
 
 
 def test_readmes_first_block_runs_and_resumes(tmp_path):
@@ -42,23 +59,51 @@ def test_run_killed_and_resumed_ends_bit_identical_to_one_left_alone(tmp_path, b
     flags = [
         f"--config.checkpoint.backend={backend}",
         "--config.epochs=20",
-        "--config.channels=(8,8)",
+        "--config.model.params.channels=(8,8)",
     ]
     alone, killed = tmp_path / "alone", tmp_path / "killed"
     train(alone, *flags)
     for epoch in (2, 8):
-        with subprocess.Popen(train_command(killed, *flags), stdout=subprocess.DEVNULL) as child:
-            while child.poll() is None and not any(
-                int(folder.name[6:14]) >= epoch for folder in killed.glob("epoch_*")
-            ):
-                time.sleep(0.002)
-            child.kill()
-        assert child.returncode == -9
-        assert steps(killed)[-1] < 20
+        kill_at(epoch, killed, *flags)
     assert "Resuming" in train(killed, *flags)
     assert {info.backend for info in jaxckpt.Checkpoint(killed).history()} == {backend}
     assert_same(jaxckpt.load(killed), jaxckpt.load(alone))
     assert_same(jaxckpt.load_predictions(killed), jaxckpt.load_predictions(alone))
+
+
+def test_fine_tuning_killed_and_resumed_ends_bit_identical_to_one_left_alone(tmp_path):
+    shared = ["--config.fold=2", "--config.model.params.channels=(16,16)"]
+    train(tmp_path / "base_{fold}", *shared, "--config.epochs=4")
+    flags = [*shared, f"--config.pretrained.path={tmp_path}/base_{{fold}}"]
+    alone, killed, config = tmp_path / "alone", tmp_path / "killed", {"config": "finetune_run"}
+    assert f"Loaded 10 arrays from {tmp_path}/base_2" in train(alone, *flags, **config)
+    # Before the last layers are unfrozen, and after.
+    for epoch in (3, 12):
+        kill_at(epoch, killed, *flags, **config)
+    assert "Resuming" in train(killed, *flags, **config)
+    assert_same(final := jaxckpt.load(killed), jaxckpt.load(alone))
+    assert_same(jaxckpt.load_predictions(killed), jaxckpt.load_predictions(alone))
+    assert final["extras"]["ema"]["count"] == 20 * 18
+    assert training.Plateau(1).current_rate(final["optimizer_state"]) < 1
+    assert jaxckpt.evaluate(jaxckpt.PredictionReader(alone, "eval_test"))["accuracy"] > 0.95
+
+
+def test_fine_tuning_from_pytorch_trains_only_the_last_stage(run):
+    try:
+        weights = jaxckpt.read_torch("hf://timm/resnet18.a1_in1k")
+    except OSError as error:
+        pytest.skip(f"The Hugging Face Hub is out of reach: {error}")
+    train(run, "--config.epochs=3", config="finetune_torch")
+    params = jaxckpt.load(run)["params"]
+    for stage, is_kept in ((3, True), (4, False)):
+        kernel = params[f"layer{stage}_1_conv2"]["kernel"].transpose(3, 2, 0, 1)
+        assert np.array_equal(kernel, weights[f"layer{stage}.1.conv2.weight"]) == is_kept
+    assert jaxckpt.evaluate(jaxckpt.PredictionReader(run, "eval_test"))["accuracy"] > 0.8
+
+
+def test_fine_tuning_example_runs(tmp_path):
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/finetuning.md").read_text(), re.DOTALL)
+    assert python(code[1], cwd=tmp_path).stdout.endswith("15 trainable, 36 frozen\n")
 
 
 def test_four_file_example_runs(tmp_path):

@@ -1,6 +1,6 @@
 """From a path to the tree that it holds, whoever wrote it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TypeVar
 
 from jaxckpt._checkpoint import background
@@ -32,12 +32,25 @@ def own_saves(run: Run) -> list[Save]:
     return [] if all(isinstance(save, ManagerStep) for save in saves) else saves
 
 
-def with_source(path: PathLike, read: Callable[[Source], _T], options: Options) -> _T:
-    """Returns `read` of what `path` holds. In a run it falls back from damage as a restore does."""
+def with_source(
+    path: PathLike,
+    read: Callable[[Source], _T],
+    options: Options,
+    fields: Collection[str] | None = None,
+) -> _T:
+    """Returns `read` of what `path` holds. In a run it falls back from damage as a restore does.
+
+    Args:
+        fields: Those of a run's state that are wanted. The others may then be left out.
+    """
     place = existing(path)
     if place.is_file():
         return read(source_within_save(place) or open_file(place, options))
     run = Run(place, trusted=options.trusted)
     if own_saves(run):
-        return run.read_latest(lambda save: read(save.source()))
+        return run.read_latest(
+            lambda save: read(
+                save.source() if fields is None or save.is_single_tree() else save.source(fields)
+            )
+        )
     return read(open_folder(place, options))

@@ -110,7 +110,7 @@ def restore_fields(source: Source, template: State, dtypes: Dtypes) -> dict[str,
         source.label,
         "the state",
         "A field or extra that is left unset comes back as it was saved, and one that is new can "
-        "be set after the restore.",
+        "be set after the restore. To start from the leaves that fit, use load_pretrained.",
     )
     return dict(assemble(Branch("dict", fields), source.read(), fitting.targets))
 

@@ -57,6 +57,8 @@ def tensor(
 class _View:
     """Reads a tensor when called. Those of tied weights are equal."""
 
+    from_torch = True
+
     storage: Storage
     offset: int
     shape: tuple[int, ...]
@@ -72,6 +74,11 @@ class _View:
         for operation in self.pending:
             operation(array, out=array)
         return array
+
+
+def is_torch_tensor(node: Array) -> bool:
+    """Whether a node is PyTorch's: any function that reads one from it says so."""
+    return getattr(node.origin, "from_torch", False)
 
 
 def _span(shape: Sequence[int], strides: Sequence[int]) -> int:

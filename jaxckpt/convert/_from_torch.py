@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jaxckpt._errors import CheckpointError, ConversionError, warn
+from jaxckpt._errors import CheckpointError, ConversionError, MismatchError, warn
 from jaxckpt.convert._conversion import Conversion, Origin
 from jaxckpt.convert._flax_model import open_with_sample
 from jaxckpt.convert._matching import Matching
@@ -17,6 +17,10 @@ from jaxckpt.convert._proof.verdict import Verdict, judge
 from jaxckpt.convert._rules import Renames, Rules, Skips
 from jaxckpt.convert._source import open_tensors
 from jaxckpt.convert._transfer import to_leaves
+
+
+class LeftoverError(ConversionError, MismatchError):
+    """The weights do not fit the target. `load_pretrained` raises it for PyTorch's as well."""
 
 
 def from_torch(
@@ -101,7 +105,7 @@ def _finish(
     plan, report, verdict = outcome.plan, outcome.report, Verdict()
     origin = Origin(target, parameters=tensors.parameters)
     if evidence is None and (complaint := outcome.complaint(strict)):
-        raise ConversionError(complaint, Conversion(plan, origin, report))
+        raise LeftoverError(complaint, Conversion(plan, origin, report))
     templates = {name: target.leaves[name].node for name in plan.recipes}
     origin.values = to_leaves(plan, tensors.read, templates, borrowed=tensors.borrowed)
     _check_gains(matching, origin.values)

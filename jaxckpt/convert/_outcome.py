@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping
 
 import numpy as np
 
-from jaxckpt._errors import columns, count, some
+from jaxckpt._errors import some
 from jaxckpt._tree.nodes import type_name
 from jaxckpt.convert._layers.attributes import differences
 from jaxckpt.convert._layers.layout import Link
@@ -20,7 +20,6 @@ from jaxckpt.convert._target import Leaf
 from jaxckpt.convert._views import shape_after, simplified
 
 _STATISTICS = ("running_mean", "running_var")
-_MOST_ROWS = 30
 
 
 class Outcome:
@@ -137,16 +136,16 @@ class Outcome:
             name, kind = leaf.name, type_name(leaf.node)
             if name in plan.recipes:
                 tensors = plan.recipes[name].tensors()
-                report.add("loaded", name, f"from {some(tensors, 3) or 'a constant'}")
+                report._add("loaded", name, f"from {some(tensors, 3) or 'a constant'}")
                 nodes = [self._tensors.nodes[plan.stored(tensor)[-1]] for tensor in tensors]
                 if any(n.stored_dtype.itemsize > leaf.node.stored_dtype.itemsize for n in nodes):
                     narrowed.append(name)
             elif name in self._skipped_leaves or (leaf.purpose == "other" and name not in misfits):
-                report.add("skipped", name, f"{kind} keeps its value")
+                report._add("skipped", name, f"{kind} keeps its value")
             elif name in misfits:
-                report.add("mismatched", name, misfits[name])
+                report._add("mismatched", name, misfits[name])
             else:
-                report.add("missing", name, f"{kind} has no tensor")
+                report._add("missing", name, f"{kind} has no tensor")
         if narrowed:
             report.assumptions.append(f"The target's narrower dtypes are meant: {some(narrowed)}.")
 
@@ -158,12 +157,12 @@ class Outcome:
             if used.get(name, 0) >= 1 or (spec.tied_to and name not in used):
                 continue
             if name in matching.constants:
-                self.report.add("skipped", path, f"{kind} is {matching.constants[name][0]}")
+                self.report._add("skipped", path, f"{kind} is {matching.constants[name][0]}")
             elif name in self._skipped_tensors or matching.rules.skips_tensor(name):
-                self.report.add("skipped", path, kind)
+                self.report._add("skipped", path, kind)
             elif name not in misfits:
                 problem = "is only partly used" if name in used else "has no leaf"
-                self.report.add("unexpected", path, f"{name}, {kind}, {problem}")
+                self.report._add("unexpected", path, f"{name}, {kind}, {problem}")
 
     def _report_differences(self, agreement: Mapping[Link, bool]) -> list[str]:
         layers: dict[tuple[str, bool], dict[str, None]] = {}
@@ -178,21 +177,7 @@ class Outcome:
 
     def complaint(self, strict: bool) -> str | None:
         """Returns the error for what is left over, if that is one."""
-        report, label = self.report, self._tensors.label
-        rows = [
-            (path, f"{outcome}: {report.remarks[path]}")
-            for outcome in ("mismatched", "missing", "unexpected")
-            for path in getattr(report, outcome)
-        ]
-        if report.loaded and not (strict and rows):
-            return None
-        start = f"The target and {label} differ in {count(len(rows), 'place')}:"
-        end = "Match names with rename=, leave layers out with skip=, or pass strict=False."
-        if not report.loaded:
-            start, end = f"Nothing was loaded from {label}.", "Match names with rename=."
-        return "\n".join(
-            filter(None, [start, columns(rows, _MOST_ROWS), *self._matching.advice, end])
-        )
+        return self.report._complaint(self._tensors.label, strict, self._matching.advice)
 
 
 def _misfit(source: SourceLayer, target: TargetLayer) -> str:

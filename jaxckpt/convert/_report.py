@@ -3,9 +3,10 @@
 import dataclasses
 
 from jaxckpt._display import html_table
-from jaxckpt._errors import columns
+from jaxckpt._errors import columns, count
 
 _OUTCOMES = ("loaded", "skipped", "missing", "unexpected", "mismatched", "unverified")
+_MOST_ROWS = 30
 
 
 @dataclasses.dataclass(repr=False)
@@ -35,7 +36,7 @@ class Report:
     differences: list[str] = dataclasses.field(default_factory=list)
     remarks: dict[str, str] = dataclasses.field(default_factory=dict)
 
-    def add(self, outcome: str, path: str, remark: str) -> None:
+    def _add(self, outcome: str, path: str, remark: str) -> None:
         """Lists `path` under `outcome`, with a remark after any that it has."""
         if path in self.remarks:
             if path in getattr(self, outcome):
@@ -43,6 +44,21 @@ class Report:
             remark = f"{self.remarks[path]}; {remark}"
         getattr(self, outcome).append(path)
         self.remarks[path] = remark
+
+    def _complaint(self, label: str, strict: bool, advice: list[str]) -> str | None:
+        """Returns the text of the error for what is left over, if that is one."""
+        rows = [
+            (path, f"{outcome}: {self.remarks[path]}")
+            for outcome in ("mismatched", "missing", "unexpected")
+            for path in getattr(self, outcome)
+        ]
+        if self.loaded and not (strict and rows):
+            return None
+        start = f"The target and {label} differ in {count(len(rows), 'place')}:"
+        end = "Match names with rename=, leave layers out with skip=, or pass strict=False."
+        if not self.loaded:
+            start, end = f"Nothing was loaded from {label}.", "Match names with rename=."
+        return "\n".join(filter(None, [start, columns(rows, _MOST_ROWS), *advice, end]))
 
     def _table(self) -> tuple[list[tuple[str, str, str]], str, list[str]]:
         """Returns the rows, the totals and the notes."""

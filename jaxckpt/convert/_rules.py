@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 from jaxckpt._errors import CheckpointError, choices
@@ -28,7 +28,7 @@ _LAYOUTS = {
 @dataclasses.dataclass(frozen=True)
 class Rules:
     renames: list[tuple[re.Pattern[str], Any]]
-    skips: list[re.Pattern[str]]
+    skips: Callable[..., bool]
     layouts: list[tuple[re.Pattern[str], str, str]]
 
     @staticmethod
@@ -36,12 +36,11 @@ class Rules:
         pairs: list[Any] = list(rename.items() if isinstance(rename, Mapping) else rename or ())
         if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
             raise CheckpointError(f"rename takes a list of (regex, replacement), not {rename!r}.")
-        skips = [skip] if isinstance(skip, str | re.Pattern) else list(skip or ())
         if not isinstance(layouts, Mapping | None):
             raise CheckpointError(f"layouts takes a dict from regex to layout, not {layouts!r}.")
         return Rules(
             [(_compiled(pattern, "rename"), replacement) for pattern, replacement in pairs],
-            [_whole_components(pattern, "skip") for pattern in skips],
+            name_matcher(skip, "skip"),
             [
                 (_whole_components(pattern, "layouts"), *_layout(text))
                 for pattern, entries in (layouts or {}).items()
@@ -60,10 +59,10 @@ class Rules:
         return name
 
     def skips_leaf(self, leaf: Leaf) -> bool:
-        return any(_matches(pattern, _spellings(leaf)) for pattern in self.skips)
+        return self.skips(*_spellings(leaf))
 
     def skips_tensor(self, name: str) -> bool:
-        return any(_matches(pattern, (name, self.renamed(name))) for pattern in self.skips)
+        return self.skips(name, self.renamed(name))
 
     def layouts_for(self, *names: str) -> dict[str, str]:
         """Returns each kind of layout that is given for a layer, with its arguments."""
@@ -77,6 +76,13 @@ class Rules:
         for pattern, kind, _ in self.layouts:
             if not _matches(pattern, names):
                 raise CheckpointError(f"layouts has an entry for {kind!r} that matches no layer.")
+
+
+def name_matcher(given: Skips, argument: str) -> Callable[..., bool]:
+    """Returns a test of whether one of the regexes matches whole components of a name given."""
+    listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    patterns = [_whole_components(pattern, argument) for pattern in listed if pattern is not None]
+    return lambda *names: any(_matches(pattern, names) for pattern in patterns)
 
 
 def _spellings(leaf: Leaf) -> tuple[str, str]:

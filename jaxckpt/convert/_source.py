@@ -116,6 +116,8 @@ def with_nodes(value: Any, depth: int = 0) -> Any:
 class _Live:
     """Gives a tensor's values when called. Those of tied weights are equal."""
 
+    from_torch = True
+
     place: Hashable
     tensor: Any = dataclasses.field(compare=False)
 

@@ -60,7 +60,7 @@ class Weights(Mapping[str, HostArray]):
 def find_weights(source: Source, key: str | None) -> Weights:
     if not source.by_array:
         raise CheckpointError(f"{source.label} is a jaxckpt save. Read it with jaxckpt.load.")
-    start = source.root if key is None else _descend(source.root, key, source.label)
+    start = source.root if key is None else descend(source.root, key, source.label)
     candidates = _likeliest(dict(_state_dicts(start, () if key is None else (key,))))
     if not candidates:
         where = source.label if key is None else f"{key} in {source.label}"
@@ -86,14 +86,14 @@ def unread(weights: Weights) -> tuple[str, Mapping[str, Array]]:
     return weights._label, weights._tensors
 
 
-def _descend(node: Node, key: str, label: str) -> Node:
+def descend(node: Node, key: str, label: str) -> Node:
     """Follows a dotted key. Its last part may also be a prefix of the names in a state dict."""
     children = {str(k): v for k, v in node.children.items()} if isinstance(node, Branch) else {}
     if key in children:
         return children[key]
     for name in sorted(children, key=len, reverse=True):
         if key.startswith(f"{name}."):
-            return _descend(children[name], key.removeprefix(f"{name}."), label)
+            return descend(children[name], key.removeprefix(f"{name}."), label)
     for names in (list(children), unwrapped(list(children))):
         below: dict[Hashable, Node] = {
             name.removeprefix(f"{key}."): child

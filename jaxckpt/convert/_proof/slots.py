@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from jaxckpt.convert._layers.target import TargetLayer
 from jaxckpt.convert._proof.graph import Graph, Tap
@@ -72,10 +72,7 @@ def tappable(layers: Sequence[TargetLayer]) -> set[Place]:
 
 def arrange(graph: Graph, layers: Sequence[TargetLayer]) -> Slots:
     """Returns the slots of the layers that the sample runs."""
-    live = set(graph.inputs)
-    for op in graph.ops:
-        if not live.isdisjoint(op.inputs):
-            live.update(op.outputs)
+    live = _live(graph)
     slots = [slot for layer in layers if (slot := _slot(graph, layer, live))]
     slots.sort(key=lambda slot: slot.position)
     near: dict[int, int] = collections.defaultdict(int)
@@ -94,6 +91,23 @@ def arrange(graph: Graph, layers: Sequence[TargetLayer]) -> Slots:
             if slot.tap is not None and slot.mixes:
                 near[slot.tap.output] = slot.bit
     return Slots(slots, *(_union(sets, graph.outputs.values()) for sets in (near, far)))
+
+
+def order_of_use(graph: Graph, groups: Mapping[str, list[int]]) -> list[str]:
+    """Returns the groups of values that meet the sample, in the order in which they first do."""
+    live = _live(graph)
+    firsts = {name: _first_use(graph, list(values), live) for name, values in groups.items()}
+    used = {name: first for name, first in firsts.items() if first is not None}
+    return sorted(used, key=used.__getitem__)
+
+
+def _live(graph: Graph) -> set[int]:
+    """Returns the values that depend on the sample."""
+    live = set(graph.inputs)
+    for op in graph.ops:
+        if not live.isdisjoint(op.inputs):
+            live.update(op.outputs)
+    return live
 
 
 def _union(sets: dict[int, int], values: Iterable[int]) -> int:

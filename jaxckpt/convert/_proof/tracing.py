@@ -53,21 +53,28 @@ def trace(target: Target, call: Call, places: Collection[Place], leaves: Sequenc
         return list(found.values())
 
     abstract = [jax.ShapeDtypeStruct(leaf.shape, leaf.node.stored_dtype) for leaf in leaves]
-    closed = jax.make_jaxpr(function)(abstract, arrays)
-    builder = _Builder(Graph())
-    graph = builder.graph
-    values = [graph.new_value(variable.aval) for variable in closed.jaxpr.invars]
-    graph.leaves, graph.inputs = dict(zip(leaves, values, strict=False)), values[len(leaves) :]
-    builder.views = {
-        value: (leaf, tuple(range(len(leaf.shape)))) for leaf, value in graph.leaves.items()
-    }
+    graph, _ = graph_of(jax.make_jaxpr(function)(abstract, arrays), leaves, len(leaves))
+    graph.outputs = dict(zip(names, graph.outputs.values(), strict=True))
     for value, array in zip(graph.inputs, arrays.values(), strict=True):
         graph.pin(value, functools.partial(jnp.asarray, array))
-    graph.outputs = dict(zip(names, builder.inline(closed, values, (), ""), strict=True))
+    return graph
+
+
+def graph_of(closed: Any, leaves: Sequence[Leaf], weights: int) -> tuple[Graph, list[int]]:
+    """Returns the graph of a jaxpr whose first `weights` inputs are weights, and their values.
+
+    Args:
+        leaves: Those weights, if scans over them are to be written out slice by slice.
+    """
+    builder = _Builder(graph := Graph())
+    values = [graph.new_value(variable.aval) for variable in closed.jaxpr.invars]
+    graph.leaves, graph.inputs = dict(zip(leaves, values, strict=False)), values[weights:]
+    builder.views = {v: (leaf, tuple(range(len(leaf.shape)))) for leaf, v in graph.leaves.items()}
+    graph.outputs = {str(i): v for i, v in enumerate(builder.inline(closed, values, (), ""))}
     for leaf in dict.fromkeys(whole for whole, _, _ in builder.slices):
         whole = graph.types[value := graph.leaves.pop(leaf)]
         graph.pin(value, functools.partial(jnp.zeros, whole.shape, whole.dtype))
-    return graph
+    return graph, values[:weights]
 
 
 def _marked(place: Place, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -132,7 +132,7 @@ def _list_unverified(matching: Matching, evidence: Evidence, report: Report, agr
     idle = {path_of(name) for name in matching.tensors.nodes if name not in ran}
     reasons |= dict.fromkeys(filter(idle.__contains__, report.unexpected), _NEVER_RAN)
     for path, reason in reasons.items():
-        report.add("unverified", path, reason)
+        report._add("unverified", path, reason)
 
 
 def _gets_zeros(search: Search, slot: Slot) -> bool:

@@ -1,0 +1,36 @@
+"""What comes after loading weights, as small functions over optax.
+
+    params, report = jaxckpt.load_pretrained("runs/base", params, skip="head")
+    tx = training.freeze(optax.adamw(1e-3), trainable=report)
+
+Each takes the weights of Linen, NNX or Haiku.
+"""
+
+from jaxckpt.training._builders import build_loss, build_optimizer, build_schedule, fill_path
+from jaxckpt.training._ema import ema_init, ema_update, ema_weights
+from jaxckpt.training._freezing import freeze, layer_order, unfreeze_gradually
+from jaxckpt.training._guard import DivergenceError, check_loss
+from jaxckpt.training._plateau import Plateau
+from jaxckpt.training._pretrained import load_pretrained
+from jaxckpt.training._reinitialize import reinitialize
+from jaxckpt.training._summary import count_parameters, summary
+
+__all__ = [
+    "DivergenceError",
+    "Plateau",
+    "build_loss",
+    "build_optimizer",
+    "build_schedule",
+    "check_loss",
+    "count_parameters",
+    "ema_init",
+    "ema_update",
+    "ema_weights",
+    "fill_path",
+    "freeze",
+    "layer_order",
+    "load_pretrained",
+    "reinitialize",
+    "summary",
+    "unfreeze_gradually",
+]
