@@ -1,4 +1,4 @@
-"""Fine-tunes the last stage of a PyTorch ResNet-18 on the digits. It needs the `hub` extra."""
+"""Fine-tunes the last stage of a PyTorch ResNet-18 on the digits."""
 
 import runpy
 from pathlib import Path
@@ -13,5 +13,5 @@ def get_config() -> ml_collections.ConfigDict:
     config.model = dict(name="resnet18", params={})
     config.pretrained = dict(path="hf://timm/resnet18.a1_in1k", options=dict(skip="fc|head"))
     config.unfreeze = dict(initial=5, first_epoch=1, per_step=6, only="head|layer4_.*")
-    config.schedule = dict(name="one_cycle", params=dict(initial=2e-3, peak=1e-2, final=1e-5))
+    config.schedule = dict(name="one_cycle", params=dict(initial=1e-3, peak=3e-3, final=1e-5))
     return config

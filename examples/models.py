@@ -28,7 +28,8 @@ class ResNet18(nn.Module):
     def __call__(self, x: jax.Array, training: bool) -> jax.Array:
         def conv_norm(x, features, size, stride, conv, norm):
             x = nn.Conv(features, (size, size), stride, size // 2, use_bias=False, name=conv)(x)
-            return nn.BatchNorm(use_running_average=not training, momentum=0.9, name=norm)(x)
+            # Small batches of 1x1 features give poor statistics, so the pretrained ones stay.
+            return nn.BatchNorm(use_running_average=True, name=norm)(x)
 
         x = jax.image.resize((2 * x - 1).repeat(3, -1), (len(x), 32, 32, 3), "bilinear")
         x = nn.relu(conv_norm(x, 64, 7, 2, "conv1", "bn1"))
