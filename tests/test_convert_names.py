@@ -230,6 +230,20 @@ def test_dense_layer_after_a_flatten_is_asked_about(sorted_file):
     assert '"flatten:4"' in converts_as_advised(randomised(module), model, IMAGES, True, source)
 
 
+def test_norm_and_fused_layer_after_a_flatten_are_asked_about_too():
+    def forward(self, x):
+        a, b = self.both(self.norm(self.conv(x).flatten(1))).chunk(2, 1)
+        return a.tanh() * b
+
+    def flax(self, x):
+        x = nn.BatchNorm(True)(nn.Conv(4, (3, 3), padding="VALID")(x).reshape(len(x), -1))
+        return nn.tanh(nn.Dense(5)(x)) * nn.Dense(5)(x)
+
+    layers = {"conv": tnn.Conv2d(3, 4, 3), "norm": tnn.BatchNorm1d(144)}
+    module = torch_model(forward, **layers, both=tnn.Linear(144, 10))
+    converts_as_advised(module, linen_model(flax), IMAGES, images=True, rounds=3)
+
+
 def test_dense_layer_before_an_unflatten_is_asked_about():
     module = tnn.Sequential(tnn.Linear(6, 72), tnn.Unflatten(1, (8, 3, 3)), tnn.Conv2d(8, 2, 1))
     model = linen_model(lambda self, x: nn.Conv(2, (1, 1))(nn.Dense(72)(x).reshape(-1, 3, 3, 8)))

@@ -66,5 +66,5 @@ def _run(arguments: list[str]) -> int:
 
 
 def _overview() -> str:
-    lines = [f"  {c.USAGE:<21} {c.__doc__.splitlines()[0]}" for c in _COMMANDS.values()]
+    lines = [f"  {c.USAGE:<22} {c.__doc__.splitlines()[0]}" for c in _COMMANDS.values()]
     return "\n".join(["usage: jaxckpt COMMAND [flags]\n", *lines, "\nEach has its own --help."])

@@ -39,18 +39,34 @@ def flattening_questions(
             outputs, inputs = features(source, link.layout)
             outputs = len(pair.source.share) if pair.source.share else outputs
             kernels.append(_Kernel(pair, outputs, inputs, len(source.shape()) - 2))
-    questions = []
+    questions = {}
     for index, kernel in enumerate(kernels if any(kernel.rank for kernel in kernels) else ()):
         pair = kernel.pair
-        if kernel.rank or pair.given or pair.source.share or pair.target.share:
+        if kernel.rank or _is_answered(pair):
             continue
         before = kernels[:index][-1:] if ordered else []
         after = kernels[index + 1 :][:1] if ordered else []
         others = kernels[:index] + kernels[index + 1 :]
         if answers := _answers(kernel, before, after, others, widths):
-            doubt = "may read or make a flattened image, whose channels come first only in PyTorch"
-            questions.append(Question(pair.source.layer, doubt, (*answers, "linear")))
-    return questions
+            # An entry for this layer takes the place of the one that it has.
+            kept = f"split:{pair.given['split']} " if "split" in pair.given else ""
+            questions[pair.source.layer] = [kept + answer for answer in (*answers, "linear")]
+    flattened = {
+        size: f"flatten:{kernel.pair.given[kind]}"
+        for kernel in kernels
+        for kind, size in (("flatten", kernel.inputs), ("unflatten", kernel.outputs))
+        if kind in kernel.pair.given
+    }
+    for pair, link in zip(pairs, links, strict=True):
+        size = math.prod(link.target.first.shape)
+        if link.source.kind == "norm" and size in flattened and not _is_answered(pair):
+            questions[link.source] = [flattened[size], "linear"]
+    doubt = "may read or make a flattened image, whose channels come first only in PyTorch"
+    return [Question(layer, doubt, tuple(answers)) for layer, answers in questions.items()]
+
+
+def _is_answered(pair: Pair) -> bool:
+    return bool(pair.given.keys() - {"split", "join"})
 
 
 def _answers(

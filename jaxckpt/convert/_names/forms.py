@@ -120,6 +120,8 @@ class Forms:
             return next(link for link in pair.links if _transposes(link) == transposes)
         if first.target.kind == "kernel" and len(first.source.shape()) > 2:
             return self._convolution(pair)
+        if len(squeezed(first.target.first.shape)) > 2:
+            self._assume("These fit with their axes in several orders, and keep their own", pair)
         return first
 
     def _square(self, pair: Pair) -> bool:
