@@ -71,6 +71,11 @@ def test_every_kind_of_column_comes_back(run):
     assert_is_the_sample(write_sample(run))
 
 
+def test_lists_of_numbers_take_one_dtype(run):
+    found = write(run, {"scores": [[1, 2], [0.5]]}, {"scores": [[3]]})["scores"][:]
+    assert [(row.tolist(), row.dtype) for row in found] == [([1, 2], "d"), ([0.5], "d"), ([3], "d")]
+
+
 def test_version_1_predictions_open():
     assert_is_the_sample(PredictionReader(DATA / "format-1" / "predictions", "eval", step=7))
 

@@ -88,6 +88,9 @@ def _column(values: Any, wanted: ColumnType | None) -> tuple[ColumnType, HostArr
     # An empty list says nothing of its items' type.
     found = [_fixed(row, item) if len(row) or not _is_loose(row) else None for row in values]
     kinds = {pair[0] for pair in found if pair}
+    if wanted is None and {kind.dtype for kind in kinds} == {"int64", "float64"}:
+        # Python's lists of numbers may hold only whole ones here and there.
+        return _column(values, ColumnType("float64", kinds.pop().shape, ragged=True))
     if len(kinds) > 1:
         raise _UnfitError(f"has sequences of several types: {', '.join(sorted(map(str, kinds)))}")
     item = kinds.pop() if kinds else item or ColumnType("int64")
