@@ -78,7 +78,7 @@ def test_fine_tuning_killed_and_resumed_ends_bit_identical_to_one_left_alone(tmp
     alone, killed, config = tmp_path / "alone", tmp_path / "killed", {"config": "finetune_run"}
     assert f"Loaded 10 arrays from {tmp_path}/base_2" in train(alone, *flags, **config)
     # Before the last layers are unfrozen, and after.
-    for epoch in (3, 12):
+    for epoch in (3, 8):
         kill_at(epoch, killed, *flags, **config)
     assert "Resuming" in train(killed, *flags, **config)
     assert_same(final := jaxckpt.load(killed), jaxckpt.load(alone))

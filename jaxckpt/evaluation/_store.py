@@ -62,8 +62,9 @@ class Store:
         return found[-1]
 
     def _not_found(self) -> NotFoundError:
+        sought = f"{self.name}{PREDICTIONS} or {self.name}.pkl"
         if not self.run.exists():
-            return missing_path(self.run)
+            return NotFoundError(f"There is no {sought}: {missing_path(self.run)}")
         if self.drafts():
             return NotFoundError(f"{self} was never closed. Finish it with resume=True.")
         if steps := [str(step_of(found)) for found in commit.commits(self.root)]:
@@ -71,9 +72,7 @@ class Store:
         pickles = [name.removesuffix(".pkl") for name in self.run.names() if name.endswith(".pkl")]
         names = [*_names(self.run), *pickles]
         advice = f" {choices(self.name, names)}" if names else ""
-        return NotFoundError(
-            f"{self.run} has no {self.name}{PREDICTIONS} or {self.name}.pkl.{advice}"
-        )
+        return NotFoundError(f"{self.run} has no {sought}.{advice}")
 
 
 def step_of(found: Commit) -> int | None:
