@@ -6,6 +6,7 @@ from typing import TypeVar
 from jaxckpt._checkpoint import background
 from jaxckpt._checkpoint.run import Run, missing_path
 from jaxckpt._checkpoint.saves import ManagerStep, Save, source_within_save
+from jaxckpt._checkpoint.state import FIELDS
 from jaxckpt._formats import hub
 from jaxckpt._formats.files import Options, open_file
 from jaxckpt._formats.folders import open_folder
@@ -36,7 +37,7 @@ def with_source(
     path: PathLike,
     read: Callable[[Source], _T],
     options: Options,
-    fields: Collection[str] | None = None,
+    fields: Collection[str] = FIELDS,
 ) -> _T:
     """Returns `read` of what `path` holds. In a run it falls back from damage as a restore does.
 
@@ -48,9 +49,5 @@ def with_source(
         return read(source_within_save(place) or open_file(place, options))
     run = Run(place, trusted=options.trusted)
     if own_saves(run):
-        return run.read_latest(
-            lambda save: read(
-                save.source() if fields is None or save.is_single_tree() else save.source(fields)
-            )
-        )
+        return run.read_latest(lambda save: read(save.source(fields)))
     return read(open_folder(place, options))

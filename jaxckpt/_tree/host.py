@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxckpt._tree.dtypes import HostArray
@@ -44,7 +43,7 @@ def non_finite(root: Node, data: Data) -> list[tuple[str, str]]:
         if not isinstance(leaf, Array):
             if isinstance(leaf.value, float | complex) and not cmath.isfinite(leaf.value):
                 found.append((path_name(path), f"is {leaf.value}"))
-        elif jnp.issubdtype(leaf.stored_dtype, jnp.inexact):
+        elif leaf.is_inexact:
             flat = data[leaf].reshape(-1)
             finite = sum(
                 np.count_nonzero(np.isfinite(flat[start : start + _CHUNK]))

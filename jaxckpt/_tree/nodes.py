@@ -5,6 +5,7 @@ import math
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, Literal, TypeAlias
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxckpt._tree.dtypes import dtype_from_name
@@ -54,6 +55,11 @@ class Array:
     @property
     def stored_dtype(self) -> np.dtype[Any]:
         return dtype_from_name("uint32" if self.kind == "key" else self.dtype)
+
+    @property
+    def is_inexact(self) -> bool:
+        """Whether it is floating or complex."""
+        return bool(jnp.issubdtype(self.stored_dtype, jnp.inexact))
 
     @property
     def nbytes(self) -> int:

@@ -146,8 +146,7 @@ class Outcome:
                 report._add("mismatched", name, misfits[name])
             else:
                 report._add("missing", name, f"{kind} has no tensor")
-        if narrowed:
-            report.assumptions.append(f"The target's narrower dtypes are meant: {some(narrowed)}.")
+        report._note_narrowed(narrowed)
 
     def _report_tensors(self) -> None:
         matching, used = self._matching, self.plan.used()

@@ -3,7 +3,7 @@
 import dataclasses
 
 from jaxckpt._display import html_table
-from jaxckpt._errors import columns, count
+from jaxckpt._errors import columns, count, some
 
 _OUTCOMES = ("loaded", "skipped", "missing", "unexpected", "mismatched", "unverified")
 _MOST_ROWS = 30
@@ -44,6 +44,10 @@ class Report:
             remark = f"{self.remarks[path]}; {remark}"
         getattr(self, outcome).append(path)
         self.remarks[path] = remark
+
+    def _note_narrowed(self, paths: list[str]) -> None:
+        if paths:
+            self.assumptions.append(f"The target's narrower dtypes are meant: {some(paths)}.")
 
     def _complaint(self, label: str, strict: bool, advice: list[str]) -> str | None:
         """Returns the text of the error for what is left over, if that is one."""

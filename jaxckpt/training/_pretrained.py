@@ -6,10 +6,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import jax.numpy as jnp
-
 from jaxckpt._checkpoint.sources import with_source
-from jaxckpt._errors import CheckpointError, MismatchError, some
+from jaxckpt._checkpoint.state import FIELDS
+from jaxckpt._errors import CheckpointError, MismatchError
 from jaxckpt._formats.files import Options
 from jaxckpt._formats.source import Source, read_origins
 from jaxckpt._formats.torch_tensors import is_torch_tensor
@@ -65,7 +64,7 @@ def load_pretrained(
         return _load(found, key, target, rules, strict)
 
     if isinstance(source, str | os.PathLike):
-        fields = None if key else ("params", "model_state")
+        fields = FIELDS if key else ("params", "model_state")
         result = with_source(source, read, Options(trusted), fields)
     else:
         result = None if is_torch(source, "nn.Module") else read(_in_memory(source))
@@ -163,7 +162,7 @@ def _load(
     pairs = {}
     for name in template:
         if name in stored and (node := stored[name][1]) in fitting.targets:
-            if _is_inexact(node) == _is_inexact(goal := wanted[name].node):
+            if node.is_inexact == (goal := wanted[name].node).is_inexact:
                 pairs[name] = node, goal
                 report._add("loaded", name, f"from {stored[name][0]}")
             else:
@@ -172,8 +171,7 @@ def _load(
                 )
     if complaint := report._complaint(source.label, strict, _advice(report, target)):
         raise MismatchError(complaint)
-    if narrowed := [n for n, (node, goal) in pairs.items() if node.nbytes > goal.nbytes]:
-        report.assumptions.append(f"The target's narrower dtypes are meant: {some(narrowed)}.")
+    report._note_narrowed([n for n, (node, goal) in pairs.items() if node.nbytes > goal.nbytes])
     data = None if source.by_array else source.read()
     values = {}
     for name, (node, goal) in pairs.items():
@@ -184,10 +182,6 @@ def _load(
             goal, {goal: host if data or callable(node.origin) else host.copy()}
         )
     return target.build(values), report
-
-
-def _is_inexact(node: Array) -> bool:
-    return bool(jnp.issubdtype(node.stored_dtype, jnp.inexact))
 
 
 def _advice(report: Report, target: Target) -> list[str]:

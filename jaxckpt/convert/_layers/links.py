@@ -6,8 +6,6 @@ import math
 import re
 from collections.abc import Iterator
 
-import jax.numpy as jnp
-
 from jaxckpt.convert._layers import recurrent
 from jaxckpt.convert._layers.layout import Layout, Link, Parts, channels_last
 from jaxckpt.convert._layers.source import SourceLayer
@@ -31,9 +29,7 @@ def links(
         loose: Whether to allow fits that only a run can confirm, such as a convolution over
             patches for a dense layer over their pixels.
     """
-    if _is_floating(next(iter(source.nodes.values())).dtype) != _is_floating(
-        target.first.node.dtype
-    ):
+    if next(iter(source.nodes.values())).is_inexact != target.first.node.is_inexact:
         return []
     if _REPARAMETRISED.search(source.name):
         return []
@@ -47,10 +43,6 @@ def links(
     if given.taken is not None or given.filled is not None or given.flatten:
         return []
     return list(_elementwise(source, target, given))
-
-
-def _is_floating(dtype: str) -> bool:
-    return hasattr(jnp, dtype) and jnp.issubdtype(getattr(jnp, dtype), jnp.inexact)
 
 
 def _forms(source: SourceLayer, target: TargetLayer, given: Layout) -> Iterator[Layout]:
