@@ -21,6 +21,8 @@ def get_config() -> ml_collections.ConfigDict:
     config.checkpoint = jaxckpt.default_config()
     config.checkpoint.path = "runs/digits"
     config.checkpoint.keep.update(last=2, best=1, metric="val_loss")
+    config.checkpoint.every_seconds = 600.0
+    config.checkpoint.signals = ("SIGUSR1",)
     config.checkpoint.check_finite = True
     # One field under two names, so that either flag moves the run.
     config.path = config.checkpoint.get_ref("path")

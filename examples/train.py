@@ -1,9 +1,12 @@
 """Trains or fine-tunes on scikit-learn's digits. Stop it at any point, and run it again to resume.
 
+SIGTERM or SIGUSR1 makes it save and end at the next step. Any other end loses at most an epoch.
+
 python examples/train.py --config=configs/digits.py --config.checkpoint.backend=orbax
 """
 
 import functools
+import itertools
 
 import data
 import jax
@@ -59,6 +62,7 @@ def main(argv: list[str]) -> None:
         grads, state.model_state = jax.grad(loss, has_aux=True)(state.params)
         updates, state.optimizer_state = tx.update(grads, state.optimizer_state, state.params)
         state.params = optax.apply_updates(state.params, updates)
+        state.step += 1
         if "ema" in config:
             variables = {"params": state.params, **state.model_state}
             state.extras["ema"] = training.ema_update(state.extras["ema"], variables, **config.ema)
@@ -71,13 +75,20 @@ def main(argv: list[str]) -> None:
     extras = {"key": key} | ({"ema": training.ema_init(variables)} if "ema" in config else {})
     params = variables.pop("params")
     with ckpt:
-        ckpt.state = jaxckpt.State(params, variables, tx.init(params), 0, extras=extras)
+        ckpt.state = jaxckpt.State(params, variables, tx.init(params), 0, 0, extras)
         state = ckpt.restore_or_save()
-        first = int(state.epoch)
-        print(f"{'Resuming' if ckpt.restored else 'Starting'} {ckpt.path} at epoch {first}")
+        first, done = divmod(int(state.step), steps)
+        verb = "Resuming" if ckpt.restored else "Starting"
+        print(f"{verb} {ckpt.path} at epoch {first}, batch {done}", flush=True)
         for epoch in track(range(first, config.epochs), "Training", config.epochs, first):
-            for x, y in data.training_batches(config.data, splits["train"], [config.seed, epoch]):
+            batches = data.training_batches(config.data, splits["train"], [config.seed, epoch])
+            for batch, (x, y) in itertools.islice(enumerate(batches, 1), done, None):
                 state = train_step(state, x, y)
+                # An epoch's last step is saved below, together with what validation changes.
+                if batch < steps and ckpt.maybe_save(state, wait=False) and ckpt.preempted:
+                    print(f"Preempted at epoch {epoch}, batch {batch}")
+                    return
+            done = 0
             state.epoch, (x, y) = epoch + 1, splits["val"]
             val_loss = training.check_loss(
                 loss_fn(predict(weights(state), x), y), config.loss_limit

@@ -7,7 +7,7 @@ os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
-pytest.register_assert_rewrite("helpers")
+pytest.register_assert_rewrite("cluster", "helpers")
 
 
 @pytest.fixture(params=["pickle", "orbax"], scope="session")

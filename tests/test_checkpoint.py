@@ -151,7 +151,7 @@ def test_state_is_a_pytree_and_refuses_a_misspelt_field():
         (lambda run: jaxckpt.Checkpoint(run, keep=3), "must be a Keep"),
         (lambda run: jaxckpt.Checkpoint(run, config="a"), "config must be"),
         (lambda run: jaxckpt.Checkpoint(None), "must be a str or a Path"),
-        (lambda run: jaxckpt.Checkpoint("s3://bucket/run"), "is a URL"),
+        (lambda run: jaxckpt.Checkpoint("s4://bucket/run"), "fsspec does not know"),
         (lambda run: jaxckpt.Checkpoint(__file__).restore_or_save(), "is a file"),
         (lambda run: jaxckpt.Checkpoint(run).save({"w": 1}), "not a dict"),
         (lambda run: jaxckpt.Checkpoint(run).save(metrics=0.5), "metrics must be a dict"),

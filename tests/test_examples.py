@@ -1,6 +1,7 @@
 """The README's first block, and examples/train.py."""
 
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -31,12 +32,12 @@ def kill_at(epoch, run, *flags, **options):
         train_command(run, *flags, **options), stdout=subprocess.DEVNULL
     ) as child:
         while child.poll() is None and not any(
-            int(folder.name[6:14]) >= epoch for folder in run.glob("epoch_*")
+            int(folder.name[5:13]) >= 18 * epoch for folder in run.glob("step_*")
         ):
             time.sleep(0.002)
         child.kill()
     assert child.returncode == -9
-    assert steps(run)[-1] < 20
+    assert steps(run)[-1] < 18 * 20
 
 
 def test_readmes_first_block_runs_and_resumes(tmp_path):
@@ -69,6 +70,23 @@ def test_run_killed_and_resumed_ends_bit_identical_to_one_left_alone(tmp_path, b
     assert {info.backend for info in jaxckpt.Checkpoint(killed).history()} == {backend}
     assert_same(jaxckpt.load(killed), jaxckpt.load(alone))
     assert_same(jaxckpt.load_predictions(killed), jaxckpt.load_predictions(alone))
+
+
+def test_run_preempted_in_mid_epoch_ends_bit_identical_to_one_left_alone(tmp_path):
+    flags = ["--config.epochs=12", "--config.model.params.channels=(8,8)"]
+    alone, preempted = tmp_path / "alone", tmp_path / "preempted"
+    train(alone, *flags)
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        command = train_command(preempted, *flags)
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
+            child.stdout.readline()
+            child.send_signal(number)
+            epoch, batch = re.search(r"epoch (\d+), batch (\d+)", child.stdout.read()).groups()
+        assert child.returncode == 0
+        assert 0 < int(batch) < 18
+        assert steps(preempted)[-1] == 18 * int(epoch) + int(batch)
+    assert f"at epoch {epoch}, batch {batch}" in train(preempted, *flags)
+    assert_same(jaxckpt.load(preempted), jaxckpt.load(alone))
 
 
 def test_fine_tuning_killed_and_resumed_ends_bit_identical_to_one_left_alone(tmp_path):

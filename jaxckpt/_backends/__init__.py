@@ -3,24 +3,25 @@
 from collections.abc import Collection, Mapping
 from typing import Protocol
 
-import jax
-
-from jaxckpt._backends import orbax_backend, pickle_backend
+from jaxckpt._backends import orbax_backend, orbax_calls, pickle_backend
 from jaxckpt._errors import CheckpointError, choices
 from jaxckpt._storage.location import Location
 from jaxckpt._storage.manifest import Contents
-from jaxckpt._tree.nodes import Data, Node
+from jaxckpt._tree.nodes import Node
+from jaxckpt._tree.shards import Boxes, Parts
 
 
 class Backend(Protocol):
     def prepare(self) -> bool:
         """Imports what `write` needs. Returns whether a write can go on while Python exits."""
 
-    def write(self, folder: Location, items: Mapping[str, Node], data: Data) -> Contents:
+    def write(self, folder: Location, items: Mapping[str, Node], data: Parts) -> Contents:
         """Writes `items` into `folder`, and syncs every file and subfolder."""
 
-    def read(self, folder: Location, contents: Contents, names: Collection[str]) -> Data:
-        """Returns the arrays of the named items. Raises `CorruptError` on a failed checksum."""
+    def read(
+        self, folder: Location, contents: Contents, names: Collection[str], boxes: Boxes
+    ) -> Parts:
+        """Returns the arrays of the named items, or just their `boxes`, under checksums."""
 
 
 _BACKENDS: dict[str, Backend] = {"pickle": pickle_backend, "orbax": orbax_backend}
@@ -32,10 +33,14 @@ def backend_named(name: str) -> Backend:
     return _BACKENDS[name]
 
 
-def backend_for_saving(name: str | None) -> str:
-    """Returns the name of the backend that a save from this process uses."""
-    if jax.process_count() > 1:
+def backend_for_saving(name: str | None, root: Location, processes: int) -> str:
+    """Returns the name of the backend that a save uses, if it can be made at all."""
+    name = name if name is not None else "pickle" if processes == 1 else "orbax"
+    if backend_named(name) is orbax_backend:
+        orbax_calls.check_reachable(root)
+    elif processes > 1:
         raise CheckpointError(
-            f"jaxckpt saves from one JAX process only, and this job has {jax.process_count()}."
+            f"The pickle backend cannot save to {root} from {processes} processes, since one would "
+            'have to hold the whole state. Leave out backend=, or pass backend="orbax".'
         )
-    return "pickle" if name is None else name
+    return name

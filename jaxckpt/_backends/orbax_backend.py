@@ -1,23 +1,33 @@
 """The Orbax backend: the save's folder is itself an Orbax checkpoint.
 
 Orbax has no checksums on array data, so there are two layers of ours. One is over its files. The
-other is over each array, and lets a partial restore check what it read without reading the rest.
+other is over the chunks of each array, and lets a reader check its part without reading the rest.
 """
 
+import collections
+import dataclasses
+import functools
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxckpt._backends import orbax_calls
-from jaxckpt._backends.orbax_tree import from_orbax, orbax_tree, to_orbax
+from jaxckpt._backends.orbax_chunks import Incoming, Outgoing, layout_entry
+from jaxckpt._backends.orbax_tree import is_native, orbax_tree
 from jaxckpt._errors import CorruptError
 from jaxckpt._storage import checksums
+from jaxckpt._storage.checksums import FileSum
 from jaxckpt._storage.location import Location
 from jaxckpt._storage.manifest import Contents
-from jaxckpt._tree.dtypes import HostArray, aligned_empty, as_bytes
-from jaxckpt._tree.nodes import Array, Data, Node, arrays, leaves, path_name
+from jaxckpt._storage.threads import in_threads
+from jaxckpt._tree.dtypes import HostArray, as_bytes
+from jaxckpt._tree.nodes import Array, Node, arrays, leaves, path_name
+from jaxckpt._tree.shards import Boxes, Parts, Shards, whole_box
+
+_NO_BYTES = checksums.digest(b"")
 
 
 def prepare() -> bool:
@@ -27,61 +37,99 @@ def prepare() -> bool:
     return not (3, 12, 0) <= sys.version_info[:3] < (3, 12, 3)
 
 
-def write(folder: Location, items: Mapping[str, Node], data: Data) -> Contents:
-    orbax_calls.save_tree(folder, orbax_tree(items, lambda node: to_orbax(node, data[node])))
-    files = {}
-    for name, is_folder in folder.walk():
-        (folder / name).sync()
-        if not is_folder:
-            files[name] = checksums.sum_file(folder / name)
-    layout = {name: [_digest(data[leaf]) for leaf in arrays(node)] for name, node in items.items()}
-    return Contents(dict(items), files, layout)
+def write(folder: Location, items: Mapping[str, Node], data: Parts) -> Contents:
+    return join(folder, items, [write_share(folder, items, data, 0)])
 
 
-def _digest(array: HostArray) -> str:
-    return checksums.digest(as_bytes(array))
+def write_share(folder: Location, items: Mapping[str, Node], data: Parts, process: int) -> Contents:
+    """Writes and syncs one process's shards. The first process also has the unsharded leaves."""
+    nodes = [leaf for node in items.values() for leaf in arrays(node) if leaf.nbytes]
+    outgoing = {node: _outgoing(node, data[node], process) for node in nodes}
+    tree = orbax_tree(items, outgoing.__getitem__, lambda array: _outgoing(None, array, process))
+    orbax_calls.save_share(folder, tree, process)
+    digests = in_threads([array.digests for array in outgoing.values()])
+    chunks = [[array.chunk, found] for array, found in zip(outgoing.values(), digests, strict=True)]
+    return Contents({}, _synced(folder, f"ocdbt.process_{process}"), {"chunks": chunks})
 
 
-def read(folder: Location, contents: Contents, names: Collection[str]) -> Data:
-    whole = set(names) >= {name for name, node in contents.items.items() if arrays(node)}
-    _check_files(folder, contents, with_data=whole)
+def _outgoing(node: Array | None, value: HostArray | Shards, process: int) -> Outgoing:
+    native = node is None or is_native(node)
+    if isinstance(value, Shards):
+        return Outgoing.of(value if native else value.map(lambda p: p.view(np.uint8)), divide=True)
+    whole = Shards.of(value if native else as_bytes(value))
+    return Outgoing.of(dataclasses.replace(whole, parts={}) if process else whole, divide=native)
+
+
+def join(folder: Location, items: Mapping[str, Node], shares: Sequence[Contents]) -> Contents:
+    """Makes one checkpoint of the shares of all processes."""
+    orbax_calls.join_shares(folder)
+    files = {name: file for share in shares for name, file in share.files.items()}
+    files |= _synced(folder, *(n for n in folder.names() if not n.startswith("ocdbt.process_")))
+    reports = zip(*(share.layout["chunks"] for share in shares), strict=True)
+    layout = collections.defaultdict(list)
+    for name, item in items.items():
+        for node in arrays(item):
+            found: Any = next(reports) if node.nbytes else [[(), [(0, _NO_BYTES)]]]
+            digests = dict(pair for _, pairs in found for pair in pairs)
+            layout[name].append(layout_entry(node.stored_shape, found[0][0], digests))
+    return Contents(dict(items), files, {name: layout[name] for name in items})
+
+
+def _synced(folder: Location, *names: str) -> dict[str, FileSum]:
+    """Syncs these entries of the folder with all that is in them, and returns the files' sums."""
+    files = []
+    for name in names:
+        if (folder / name).is_file():
+            files.append(name)
+        elif (folder / name).exists():
+            (folder / name).sync()
+            for below, is_folder in (folder / name).walk():
+                if is_folder:
+                    (folder / name / below).sync()
+                else:
+                    files.append(f"{name}/{below}")
+    in_threads([(folder / name).sync for name in files])
+    return {name: checksums.sum_file(folder / name) for name in files}
+
+
+def read(folder: Location, contents: Contents, names: Collection[str], boxes: Boxes) -> Parts:
+    orbax_calls.check_reachable(folder)
+    is_whole = set(names) >= {name for name, node in contents.items.items() if arrays(node)}
+    # The chunks' checksums cover the values, so a second pass is made only where it is cheap.
+    _check_files(
+        folder, contents, with_data=is_whole and folder.is_local and jax.process_count() == 1
+    )
     try:
-        data = _restore(folder, {name: contents.items[name] for name in names})
-        for name in names:
-            found = [(p, n) for p, n in leaves(contents.items[name], (name,)) if n in data]
-            for (path, node), saved in zip(found, contents.layout[name], strict=True):
-                assert isinstance(node, Array)
-                if _digest(data[node]) != saved:
-                    raise CorruptError(f"{path_name(path)} in {folder} fails its checksum.")
+        return _restore(folder, contents, names, boxes)
+    except OSError:
+        raise
     except Exception:
         # If a file is damaged, that is the cause to report.
         _check_files(folder, contents, with_data=True)
         raise
-    return data
 
 
 def _check_files(folder: Location, contents: Contents, *, with_data: bool) -> None:
-    for name, expected in contents.files.items():
-        if with_data or "d" not in name.split("/")[:-1]:
-            checksums.read_file(folder / name, expected)
-        else:
-            checksums.check_size(folder / name, expected)
+    checksums.check_sizes(folder, contents.files)
+    names = [name for name in contents.files if with_data or "d" not in name.split("/")[:-1]]
+    in_threads(
+        [functools.partial(checksums.read_file, folder / n, contents.files[n]) for n in names]
+    )
 
 
-def _restore(folder: Location, items: Mapping[str, Node]) -> dict[Array, HostArray]:
-    nodes = [leaf for node in items.values() for leaf in arrays(node)]
-    data = {n: aligned_empty(n.stored_shape, n.stored_dtype) for n in nodes if not n.nbytes}
-    if len(data) == len(nodes):
-        return data
-    places = orbax_tree(items, lambda node: node)
-    wanted = jax.tree.map(lambda leaf: isinstance(leaf, Array), places)
-    _collect(places, orbax_calls.restore_tree(folder, wanted), data)
-    return data
-
-
-def _collect(places: Any, restored: Any, data: dict[Array, HostArray]) -> None:
-    if isinstance(places, Array):
-        data[places] = from_orbax(places, restored)
-    elif isinstance(places, dict | list):
-        for key, place in places.items() if isinstance(places, dict) else enumerate(places):
-            _collect(place, restored[key], data)
+def _restore(folder: Location, contents: Contents, names: Collection[str], boxes: Boxes) -> Parts:
+    incoming = {}
+    for name in names:
+        found = [(p, n) for p, n in leaves(contents.items[name], (name,)) if isinstance(n, Array)]
+        if len(entries := contents.layout.get(name, [])) != len(found):
+            raise CorruptError(f"The manifest in {folder} has no valid checksums for {name}.")
+        for (path, node), entry in zip(found, entries, strict=True):
+            result = Shards.empty(node, boxes.get(node) or [whole_box(node.stored_shape)])
+            incoming[node] = Incoming.of(f"{path_name(path)} in {folder}", result, entry)
+    if any(node.nbytes for node in incoming):
+        items = {name: contents.items[name] for name in names}
+        orbax_calls.restore_into(folder, orbax_tree(items, incoming.__getitem__, lambda _: 0))
+    return {
+        node: array.result if node in boxes else next(iter(array.result.parts.values()))
+        for node, array in incoming.items()
+    }

@@ -1,5 +1,6 @@
 """Every call into Orbax, with what it takes to make those calls safe and quiet."""
 
+import asyncio
 import concurrent.futures
 import contextlib
 import errno
@@ -12,8 +13,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
-import numpy as np
 
+from jaxckpt._backends.orbax_chunks import Incoming, Outgoing
+from jaxckpt._errors import CheckpointError
 from jaxckpt._storage.location import Location
 
 _T = TypeVar("_T")
@@ -29,48 +31,106 @@ _FILE_SIZE = 64 << 20
 def import_orbax() -> Any:
     import orbax.checkpoint
 
+    from jaxckpt._backends import orbax_handlers  # noqa: F401
+
     return orbax.checkpoint
 
 
-def save_tree(folder: Location, tree: dict[str, Any]) -> None:
-    """Writes `tree` into `folder`, which exists. Syncs nothing."""
-    ocp = import_orbax()
+def barrier(name: str, seconds: float) -> None:
+    """Waits for every process at JAX's coordination service, which JAX does not expose itself."""
+    import_orbax().multihost.get_barrier_sync_fn()(key=name, timeout_ms=max(1, int(seconds * 1000)))
 
-    def save(handler: Any, path: Any) -> None:
-        handler.save(path, args=ocp.args.PyTreeSave(tree, ocdbt_target_data_file_size=_FILE_SIZE))
-        handler.finalize(path)
+
+def check_reachable(place: Location) -> None:
+    if place.is_local:
+        return
+    if not place.path.startswith("gs://"):
+        raise CheckpointError(
+            f"Orbax cannot use {place}: it takes local or mounted paths and gs:// only. Mount the "
+            'store, or use backend="pickle", which needs a job of one process.'
+        )
+    if found := re.search(rf"{_MISREAD_IN_PATHS.pattern}|#", place.path):
+        raise CheckpointError(f"Orbax cannot use {place}, because of the {found[0]!r} in it.")
+
+
+def save_share(folder: Location, tree: dict[str, Any], process: int) -> None:
+    """Writes one process's part of `tree` into `folder`, which exists."""
+    args = import_orbax().args.PyTreeSave(tree, ocdbt_target_data_file_size=_FILE_SIZE)
+
+    def save(path: Any) -> None:
+        with _handler(_context(folder), process) as handler:
+            handler.save(path, args=args)
 
     _call(folder, _revocable_path, save)
 
 
-def restore_tree(folder: Location, wanted: dict[str, Any]) -> Any:
-    """Returns, as NumPy arrays, the leaves that are True in `wanted`, a part of the tree."""
+def join_shares(folder: Location) -> None:
+    """Writes the index over what the processes wrote."""
+    merge = import_orbax().type_handlers.merge_ocdbt_per_process_files
+    _call(folder, _revocable_path, lambda path: asyncio.run(merge(path, _context(folder), False)))
+
+
+def restore_into(folder: Location, wanted: dict[str, Any]) -> None:
+    """Fills the leaves that are `Incoming` in `wanted`, a part of the tree."""
+    from jaxckpt._backends.orbax_handlers import ReadInto
+
     ocp = import_orbax()
-    like = jax.tree.map(lambda read: 0 if read else ocp.PLACEHOLDER, wanted)
-    as_numpy = jax.tree.map(lambda read: ocp.RestoreArgs(np.ndarray if read else None), wanted)
-    args = ocp.args.PyTreeRestore(like, restore_args=as_numpy, partial_restore=True)
-    return _call(folder, plain_path, lambda handler, path: handler.restore(path, args=args))
+    like = jax.tree.map(lambda leaf: 0 if isinstance(leaf, Incoming) else ocp.PLACEHOLDER, wanted)
+    into = jax.tree.map(
+        lambda leaf: ReadInto(Outgoing, array=leaf) if isinstance(leaf, Incoming) else ReadInto(),
+        wanted,
+    )
+
+    def restore(path: Any) -> None:
+        with _handler(_context(None), 0) as handler:
+            handler.restore(path, args=ocp.args.PyTreeRestore(like, into, partial_restore=True))
+
+    _call(folder, plain_path, restore)
+
+
+def _handler(context: Any, process: int) -> contextlib.AbstractContextManager[Any]:
+    from jaxckpt._backends.orbax_handlers import registry
+
+    # A handler, unlike a checkpointer, neither renames a folder nor commits it.
+    handler = import_orbax().PyTreeCheckpointHandler(
+        use_compression=False, type_handler_registry=registry(context, process)
+    )
+    return contextlib.closing(handler)
+
+
+def _context(written: Location | None) -> Any:
+    import tensorstore
+
+    return tensorstore.Context(
+        {
+            "cache_pool#ocdbt": {"total_bytes_limit": 10**8},
+            "file_io_concurrency": {"limit": 128},
+            # No two processes write one file, and a mounted drive may have no locks.
+            "file_io_locking": {"mode": "none"},
+            # TensorStore fails if it cannot sync a folder. jaxckpt syncs every file again anyway.
+            "file_io_sync": written is not None and written.sync(),
+        }
+    )
 
 
 def _call(
     folder: Location,
     reach: Callable[[Location], contextlib.AbstractContextManager[str]],
-    action: Callable[[Any, Any], _T],
+    action: Callable[[Any], _T],
 ) -> _T:
     from etils import epath
 
     def run() -> _T:
         with reach(folder) as path, _quiet():
-            # A handler, unlike a checkpointer, neither renames a folder nor commits it.
-            handler = import_orbax().PyTreeCheckpointHandler(use_compression=False)
-            with contextlib.closing(handler):
-                return action(handler, epath.Path(path))
+            return action(epath.Path(path))
 
     # Orbax replaces the event loop of the thread that calls it, so it gets a thread of its own.
     # Leaving the pool waits for that thread, so that no write outlives a Ctrl-C.
     with concurrent.futures.ThreadPoolExecutor(1, "jaxckpt-orbax") as pool:
         try:
             return pool.submit(run).result()
+        except CheckpointError:
+            raise
         except (ValueError, RuntimeError) as error:
             if failure := os_error(error, folder):
                 raise failure from error
@@ -84,9 +144,14 @@ def _call(
 def os_error(error: Exception, folder: Location) -> OSError | None:
     """TensorStore reports a failure of the disk as a `ValueError`, with the code in its text."""
     match = re.search(r"os_error_code='(\d+)'|OS error (\d+)", str(error))
-    denied = errno.EACCES if str(error).startswith("PERMISSION_DENIED") else None
-    code = int(match[1] or match[2]) if match else denied
-    return OSError(code, os.strerror(code), folder.path) if code and code != errno.ENOENT else None
+    if match and (code := int(match[1] or match[2])):
+        return None if code == errno.ENOENT else OSError(code, os.strerror(code), folder.path)
+    status, cause = str(error).partition(":")[0], str(error).partition(" [")[0]
+    if status in ("PERMISSION_DENIED", "UNAUTHENTICATED"):
+        return OSError(errno.EACCES, cause, folder.path)
+    if status in ("UNAVAILABLE", "ABORTED", "DEADLINE_EXCEEDED") and not folder.is_local:
+        return OSError(errno.EIO, cause, folder.path)
+    return None
 
 
 @contextlib.contextmanager
@@ -96,7 +161,7 @@ def _revocable_path(folder: Location) -> Iterator[str]:
     Orbax raises at the first failed write, and cannot be made to wait for the others. Those would
     recreate the folder after it has been cleared away.
     """
-    if not os.path.isdir("/proc/self/fd"):
+    if not folder.is_local or not os.path.isdir("/proc/self/fd"):
         with plain_path(folder) as path, _settling_on_failure(folder):
             yield path
         return
@@ -127,6 +192,7 @@ def _settling_on_failure(folder: Location) -> Iterator[None]:
 @contextlib.contextmanager
 def plain_path(folder: Location) -> Iterator[str]:
     """Yields a path to `folder` that neither Orbax nor TensorStore misreads."""
+    check_reachable(folder)
     path = folder.resolved().path
     if not _MISREAD_IN_PATHS.search(path):
         yield path

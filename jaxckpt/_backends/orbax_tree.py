@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxckpt._tree.constants import decode_constant, encode_constant
-from jaxckpt._tree.dtypes import HostArray, as_bytes
+from jaxckpt._tree.dtypes import HostArray
 from jaxckpt._tree.nodes import Array, Branch, Constant, Node
 
 _NATIVE_DTYPES = re.compile(
@@ -18,31 +18,36 @@ _NATIVE_DTYPES = re.compile(
 _BREAKS_PATHS = re.compile(r"(^|/)\.{0,2}(/|\Z)|[\\\0\ud800-\udfff]|(^|/)\.zarray")
 
 
-def orbax_tree(items: Mapping[str, Node], leaf: Callable[[Array], Any]) -> dict[str, Any]:
-    """Returns the tree for Orbax, with `leaf(array)` in place of each array that has values."""
+def orbax_tree(
+    items: Mapping[str, Node], leaf: Callable[[Array], Any], packed: Callable[[HostArray], Any]
+) -> dict[str, Any]:
+    """Returns the tree for Orbax.
+
+    Args:
+        leaf: Gives what stands for an array that has values.
+        packed: Gives what stands for a constant that Orbax can hold only as an array.
+    """
+
+    def convert(node: Node, path: str = "") -> Any:
+        if isinstance(node, Array):
+            return leaf(node) if node.nbytes else None
+        if isinstance(node, Constant):
+            value = _constant(node.value)
+            # Orbax files a string under its path as a JSON pointer, in which these two are special.
+            if isinstance(value, str) and ("~" in path or "/" in path):
+                value = np.frombuffer(value.encode(), np.uint8) if value else None
+            return packed(value) if isinstance(value, np.ndarray) else value
+        if node.kind in ("list", "tuple"):
+            return [convert(child, path) for child in node.children.values()]
+        if node.kind in ("none", "namedtuple") and not node.children:
+            return None
+        names = _names(node)
+        return {names[key]: convert(kid, path + names[key]) for key, kid in node.children.items()}
+
     single = items.get("tree")
     if isinstance(single, Branch) and single.children and single.kind not in ("list", "tuple"):
-        return dict(_convert(single, leaf))
-    return {name: _convert(node, leaf) for name, node in items.items()}
-
-
-def _convert(node: Node, leaf: Callable[[Array], Any], path: str = "") -> Any:
-    if isinstance(node, Array):
-        return leaf(node) if node.nbytes else None
-    if isinstance(node, Constant):
-        value = _constant(node.value)
-        # Orbax files a string under its path as a JSON pointer, in which these two are special.
-        if isinstance(value, str) and ("~" in path or "/" in path):
-            return np.frombuffer(value.encode(), np.uint8) if value else None
-        return value
-    if node.kind in ("list", "tuple"):
-        return [_convert(child, leaf, path) for child in node.children.values()]
-    if node.kind in ("none", "namedtuple") and not node.children:
-        return None
-    names = _names(node)
-    return {
-        names[key]: _convert(child, leaf, path + names[key]) for key, child in node.children.items()
-    }
+        return dict(convert(single))
+    return {name: convert(node) for name, node in items.items()}
 
 
 def _constant(value: Any) -> Any:
@@ -80,13 +85,6 @@ def _text(key: Any) -> str:
     return key if type(key) is str else str(decode_constant(encode_constant(key)))
 
 
-def to_orbax(node: Array, array: HostArray) -> HostArray:
-    """Returns the array, or its bytes if Orbax does not know its dtype."""
-    if node.kind == "key" or _NATIVE_DTYPES.fullmatch(node.dtype):
-        return array
-    return as_bytes(array)
-
-
-def from_orbax(node: Array, array: HostArray) -> HostArray:
-    """The inverse of `to_orbax`."""
-    return as_bytes(np.asarray(array)).view(node.stored_dtype).reshape(node.stored_shape)
+def is_native(node: Array) -> bool:
+    """Whether Orbax knows the array's dtype. If not, it is given the bytes."""
+    return node.kind == "key" or bool(_NATIVE_DTYPES.fullmatch(node.dtype))

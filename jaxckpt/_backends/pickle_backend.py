@@ -15,27 +15,30 @@ import numpy as np
 
 from jaxckpt._errors import CorruptError
 from jaxckpt._storage import checksums
+from jaxckpt._storage.checksums import Destination, FileSum
 from jaxckpt._storage.location import Buffer, Location
 from jaxckpt._storage.manifest import Contents
 from jaxckpt._tree import classes
 from jaxckpt._tree.constants import decode_constant, encode_constant
-from jaxckpt._tree.dtypes import EXTENDED, aligned_empty, as_bytes
-from jaxckpt._tree.nodes import Array, Branch, Constant, Data, Node, arrays, is_none
+from jaxckpt._tree.dtypes import EXTENDED, HostArray, aligned_empty, as_bytes
+from jaxckpt._tree.nodes import Array, Branch, Constant, Node, arrays, is_none
+from jaxckpt._tree.shards import Boxes, Parts, Shards, joined, shape_of, whole_box
 
 ALWAYS_WRITTEN = ("params", "model_state", "optimizer_state", "epoch", "tree")
+_BAND = 32 << 20
 
 
 def prepare() -> bool:
     return True
 
 
-def write(folder: Location, items: Mapping[str, Node], data: Data) -> Contents:
+def write(folder: Location, items: Mapping[str, Node], data: Parts) -> Contents:
     files = {}
     layout: dict[str, list[Any]] = {}
     for name, node in items.items():
         if name in ALWAYS_WRITTEN or not _is_unset(node):
             layout[name] = []
-            pieces = _pieces(node, data, layout[name])
+            pieces = functools.partial(_pieces, node, data, layout[name])
             files[f"{name}.pkl"] = checksums.write_file(folder / f"{name}.pkl", pieces)
     return Contents(dict(items), files, layout)
 
@@ -44,8 +47,8 @@ def _is_unset(node: Node) -> bool:
     return is_none(node) or (isinstance(node, Branch) and not node.children)
 
 
-def read(folder: Location, contents: Contents, names: Collection[str]) -> Data:
-    data = {}
+def read(folder: Location, contents: Contents, names: Collection[str], boxes: Boxes) -> Parts:
+    data: dict[Array, HostArray | Shards] = {}
     for name in names:
         nodes, file = arrays(contents.items[name]), folder / f"{name}.pkl"
         if file.name not in contents.files and not nodes:
@@ -56,11 +59,44 @@ def read(folder: Location, contents: Contents, names: Collection[str]) -> Data:
         ):
             raise CorruptError(f"The manifest places arrays outside {file}.")
         checksums.check_size(file, contents.files[file.name])
-        into = []
-        for node, offset in zip(nodes, offsets, strict=True):
-            data[node] = aligned_empty(node.stored_shape, node.stored_dtype)
-            into.append((offset, as_bytes(data[node]).data))
-        checksums.read_file(file, contents.files[file.name], into)
+        placed = dict(zip(nodes, offsets, strict=True))
+        data |= _read_arrays(file, contents.files[file.name], placed, boxes)
+    return data
+
+
+def _read_arrays(
+    file: Location, expected: FileSum, offsets: Mapping[Array, int], boxes: Boxes
+) -> Parts:
+    """Rows go straight to their place. Other cuts are copied from a band of rows at a time."""
+    data: dict[Array, HostArray | Shards] = {}
+    into: list[Destination] = []
+    bands = []
+    for node, offset in offsets.items():
+        if node not in boxes:
+            data[node] = whole = aligned_empty(node.stored_shape, node.stored_dtype)
+            into.append((offset, as_bytes(whole).data))
+            continue
+        data[node] = result = Shards.empty(node, boxes[node])
+        row = node.nbytes // node.stored_shape[0]
+        if result.tile[1:] == result.shape[1:]:
+            into += [(offset + b[0][0] * row, as_bytes(p).data) for b, p in result.parts.items()]
+            continue
+        step = max(1, _BAND // row)
+        for start, stop in sorted({box[0] for box in result.parts}):
+            for first in range(start, stop, step):
+                box = ((first, min(first + step, stop)), *whole_box(result.shape[1:]))
+                bands.append((offset + first * row, result, box))
+    checksums.read_file(file, expected, into, only_those=not boxes.keys().isdisjoint(offsets))
+    while bands:
+        batch, size = [], 0
+        while bands and size < _BAND:
+            offset, result, box = bands.pop()
+            batch.append((offset, result, box, aligned_empty(shape_of(box), result.dtype)))
+            size += batch[-1][3].nbytes
+        into = [(offset, as_bytes(values).data) for offset, _, _, values in reversed(batch)]
+        checksums.read_file(file, expected, into, only_those=True)
+        for _, result, box, values in batch:
+            result.fill(box, values)
     return data
 
 
@@ -73,8 +109,9 @@ def _in_bounds(nodes: list[Array], offsets: list[Any], size: int) -> bool:
     return len(nodes) == len(offsets) and end <= size
 
 
-def _pieces(root: Node, data: Data, offsets: list[int]) -> Iterator[Buffer]:
-    """Yields the pickle of `root`, and appends the offset of each array to `offsets`."""
+def _pieces(root: Node, data: Parts, offsets: list[int]) -> Iterator[Buffer]:
+    """Yields the pickle of `root`, and puts the offset of each array in `offsets`."""
+    offsets.clear()
     position, pending = 0, [pickle.PROTO, b"\x05"]
     for part in _opcodes(root):
         if isinstance(part, bytes):
@@ -82,9 +119,9 @@ def _pieces(root: Node, data: Data, offsets: list[int]) -> Iterator[Buffer]:
             continue
         opcodes, pending = b"".join(pending), []
         offsets.append(position + len(opcodes))
-        position = offsets[-1] + data[part].nbytes
+        position = offsets[-1] + part.nbytes
         yield opcodes
-        yield as_bytes(data[part])
+        yield as_bytes(joined(data[part]))
     yield b"".join([*pending, pickle.STOP])
 
 

@@ -1,40 +1,51 @@
 """`Checkpoint`: a training state, and the folder that keeps its saves."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from jaxckpt._backends import backend_for_saving, backend_named
 from jaxckpt._checkpoint import background
 from jaxckpt._checkpoint import state as states
 from jaxckpt._checkpoint.history_table import history_html
-from jaxckpt._checkpoint.info import SaveInfo, from_record, is_mapping, to_record
-from jaxckpt._checkpoint.keep import Keep
-from jaxckpt._checkpoint.run import Run
+from jaxckpt._checkpoint.info import SaveInfo, is_mapping, to_record
+from jaxckpt._checkpoint.keep import Keep, metrics_record
+from jaxckpt._checkpoint.preemption import Watch, signal_numbers
+from jaxckpt._checkpoint.restoring import Request, follow
+from jaxckpt._checkpoint.run import Run, stored_keep
 from jaxckpt._checkpoint.saves import Save
+from jaxckpt._checkpoint.schedule import Schedule
 from jaxckpt._checkpoint.slips import Slips
+from jaxckpt._checkpoint.team import TIMEOUT, Team, check_timeout
 from jaxckpt._checkpoint.writing import PendingSave
 from jaxckpt._errors import CheckpointError, columns, count
 from jaxckpt._storage.location import Location, PathLike
 from jaxckpt._tree import host
-from jaxckpt._tree.fit import Dtypes, check_dtypes
+from jaxckpt._tree.fit import Dtypes
 from jaxckpt._tree.flatten import flatten_for_saving
 from jaxckpt._tree.nodes import Branch
+from jaxckpt._tree.placing import Device
 
 
 class Checkpoint:
     """A training state that can be saved to a folder, and restored from it.
 
     Set the fields of `.state`, call `restore_or_save()`, and then `save()` as training goes on.
-    Used as a context manager, it waits for the save in flight on leaving.
+    Within a `with` block it catches preemption signals for `maybe_save`, and on leaving it waits
+    for the save in flight. In a job of several processes, each must make the same calls.
 
     Args:
-        path: The run's folder. No file is touched until it is used.
-        backend: `"pickle"` (the default) or `"orbax"`, for saving. Reading detects it.
+        path: The run's folder, or its URL. No file is touched until it is used.
+        backend: For saving: `"pickle"`, the default in one process, or `"orbax"`, the default in
+            several. Reading detects it.
         keep: Which saves stay. By default, the policy stored with the run, else `Keep()`.
         config: A ConfigDict or dict, stored as JSON with each save.
         check_finite: Whether `save` refuses a state that holds NaN or infinity.
         trusted: Whether pickles that jaxckpt did not write may run code when they are read.
+        every_steps: Makes `maybe_save` save at each multiple of this number.
+        every_seconds: Makes `maybe_save` save this long after the last save.
+        signals: Signals that announce preemption besides SIGTERM, such as `"SIGUSR1"`.
+        timeout: How many seconds a process waits for the others, at any one point.
     """
 
     State = states.State
@@ -48,6 +59,10 @@ class Checkpoint:
         config: Any = None,
         check_finite: bool = False,
         trusted: bool = False,
+        every_steps: int | None = None,
+        every_seconds: float | None = None,
+        signals: int | str | Iterable[int | str] = (),
+        timeout: float = TIMEOUT,
     ) -> None:
         self._run = Run(Location.of(path), trusted=trusted)
         if backend is not None:
@@ -56,6 +71,12 @@ class Checkpoint:
             raise CheckpointError(f"keep must be a Keep, such as Keep(last=3), not {keep!r}.")
         if config is not None and not is_mapping(config):
             raise CheckpointError(f"config must be a ConfigDict or a dict, not {config!r}.")
+        check_timeout(timeout)
+        self._timeout = timeout
+        self._schedule = Schedule(every_steps, every_seconds)
+        self._watch = Watch(signal_numbers(signals))
+        self._is_paced = every_steps is not None or every_seconds is not None
+        self._preempted = False
         self._path = os.path.expanduser(os.fspath(path))
         self._backend = backend
         self._keep = keep
@@ -74,10 +95,16 @@ class Checkpoint:
         return history_html(self._run, self._keep, repr(self))
 
     def __enter__(self) -> Self:
+        if not self._watch.is_on:
+            self._preempted = False
+        self._watch.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.wait()
+        try:
+            self.wait()
+        finally:
+            self._watch.stop()
 
     @property
     def state(self) -> states.State:
@@ -116,23 +143,75 @@ class Checkpoint:
         """
         if state is not None:
             self.state = state
-        self.wait()
-        backend = backend_for_saving(self._backend)
-        wait = not backend_named(backend).prepare() or wait or not background.can_start()
-        pending = self._capture(backend, metrics, copy_numpy=not wait)
+        self._save(metrics, wait=wait)
+        if self._watch.caught is not None and not self._is_paced:
+            # This loop will never answer the signal, so it must not be kept alive any longer.
+            self.wait()
+            self._watch.pass_on()
 
-        def write() -> None:
-            pending.commit()
+    def maybe_save(
+        self,
+        state: states.State | None = None,
+        *,
+        metrics: Mapping[str, Any] | None = None,
+        wait: bool = True,
+    ) -> bool:
+        """Saves if `every_steps` or `every_seconds` says so, or a signal came. Returns if it did.
+
+        After a signal it waits whatever `wait` is, and sets `.preempted`. The arguments are as for
+        `save`.
+        """
+        if state is not None:
+            self.state = state
+        self._is_paced = True
+        votes = [[self._watch.caught is not None, self._schedule.is_due_by_time()]]
+        if self._watch.is_on or self._schedule.seconds is not None:
+            votes = self._team("maybe_save").poll(votes[0])
+        is_preempted, is_due = map(any, zip(*votes, strict=True))
+        if is_preempted:
+            try:
+                self.wait()
+            finally:
+                # An earlier save's failure must not cost the last chance to make one.
+                self._slips.forget_last()
+                self._save(metrics, wait=True)
+                self._watch.answer()
+                self._preempted = True
+        elif is_due := self._schedule.is_due_by_step(self._state) or is_due:
+            self._save(metrics, wait=wait)
+        return is_preempted or is_due
+
+    @property
+    def preempted(self) -> bool:
+        """Whether `maybe_save` has answered a signal. The state is safe: the loop should end."""
+        return self._preempted
+
+    def _team(self, task: str) -> Team:
+        return Team.of_job(f"{task} in {self._run.root}", self._timeout)
+
+    def _save(self, metrics: Mapping[str, Any] | None, *, wait: bool) -> None:
+        self.wait()
+        team = self._team("a save")
+        backend = backend_for_saving(self._backend, self._run.root, team.size)
+        wait = not backend_named(backend).prepare() or wait or not background.can_start()
+        pending = team.together("saving", lambda: self._capture(team, backend, metrics, not wait))
+        write = pending.begin(
+            team, lambda: self._run.prune(pending.keep or Keep(), pending.protected)
+        )
+        self._unread = set()
+
+        def finish() -> None:
+            write()
             self._slips.committed()
-            self._run.prune(pending.keep or Keep(), pending.protected)
 
         if wait:
-            write()
+            finish()
         else:
-            self._job = background.Job(self._run.root, write)
+            self._job = background.Job(self._run.root, finish)
+        self._schedule.restart(pending.number)
 
     def _capture(
-        self, backend: str, metrics: Mapping[str, Any] | None, *, copy_numpy: bool
+        self, team: Team, backend: str, metrics: Mapping[str, Any] | None, copy_numpy: bool
     ) -> PendingSave:
         """Does all the refusing and warning, before anything is written."""
         root, state = self._run.root, self._state
@@ -144,20 +223,19 @@ class Checkpoint:
                 "read. Restore or set them first."
             )
         unit, number = states.number_of(state)
-        self._saves()
-        earlier = self._run.summaries()
-        keep = self._keep or self._run.stored_keep() or Keep()
-        record = _metrics_record(metrics, keep)
+        # Only the first process commits and prunes, so the others need not know the run.
+        earlier = self._run.summaries(self._saves()) if team.leads else {}
+        keep = self._keep or stored_keep(earlier) or Keep()
+        record = metrics_record(metrics, keep)
         data = host.snapshot(live, copy_numpy=copy_numpy)
         if self._check_finite and (bad := host.non_finite(tree, data)):
             raise CheckpointError(
                 f"Not saving {unit} {number} to {root}: NaN or infinity in "
                 f"{count(len(bad), 'place')}:\n{columns(bad)}\nThe earlier saves are unchanged."
             )
-        self._slips.check_repeat(number, live.values())
-        self._slips.check_metric(keep, record, earlier)
-        protected = self._slips.check_earlier_run(number, earlier)
-        self._unread = set()
+        if team.leads:
+            self._slips.check_repeat(number, live.values())
+            self._slips.check_metric(keep, record, earlier)
         return PendingSave(
             root,
             backend,
@@ -169,7 +247,7 @@ class Checkpoint:
             metrics=record,
             config=to_record(self._config),
             keep=keep,
-            protected=protected,
+            protected=self._slips.check_earlier_run(number, earlier),
         )
 
     def wait(self) -> None:
@@ -183,6 +261,7 @@ class Checkpoint:
         *,
         only: Collection[str] | None = None,
         dtypes: Dtypes = "match",
+        device: Device = None,
     ) -> states.State:
         """Fills `.state` in place, all or nothing, and returns it.
 
@@ -195,30 +274,49 @@ class Checkpoint:
             only: The fields to read, besides `epoch` and `step`.
             dtypes: `"match"` insists on the template's, `"saved"` keeps the stored ones, and
                 `"cast"` converts to the template's.
+            device: A device or a sharding for all the arrays, or `"host"` for NumPy.
 
         Raises:
             NotFoundError: If there is no such save.
             CorruptError: If it is damaged.
             MismatchError: If it does not fit the fields that are set.
         """
-        check_dtypes(dtypes)
-        fields = states.fields_to_read(only)
+        request = Request.of(self._state, only, dtypes, device)
         self.wait()
-        self._saves()
-
-        def read(save: Save) -> tuple[dict[str, Any], SaveInfo, set[str]]:
-            unread = set() if only is None else save.filled_fields() - set(fields)
-            values = states.restore_fields(save.source(fields), self._state, dtypes)
-            return values, save.summary().info, unread
-
+        team = self._team("a restore")
+        team.lead("restoring", lambda: bool(self._saves()))
         if isinstance(which, str) and which == "latest":
-            values, self._restored, self._unread = self._run.read_latest(read)
+            result = self._run.read_latest(request.read, team)
         else:
-            values, self._restored, self._unread = read(self._choose(which))
-        for name, value in values.items():
+            result = self._run.read_chosen(lambda: self._choose(which), request.read, team)
+        for name, value in result.values().items():
             setattr(self._state, name, value)
+        self._restored, self._unread = result.info, result.unread
         self._slips.restored()
+        self._schedule.restart(result.info.step)
         return self._state
+
+    def follow(
+        self,
+        *,
+        only: Collection[str] | None = None,
+        dtypes: Dtypes = "match",
+        device: Device = None,
+        timeout: float | None = None,
+        poll: float = 1.0,
+    ) -> Iterator[tuple[SaveInfo, states.State]]:
+        """Yields the latest save of a live run, and then each new one as it is committed.
+
+        `.state` is the template, and stays as it is. A save that retention deletes before it has
+        been read is passed over, and so is a damaged one, with a warning.
+
+        Args:
+            only, dtypes, device: As for `restore`.
+            timeout: Ends after so many seconds of waiting for a new save. By default, never.
+            poll: The seconds between two looks at the folder.
+        """
+        request = Request.of(self._state, only, dtypes, device)
+        return follow(self._run, self._saves, request, self._team("following"), timeout, poll)
 
     def _choose(self, which: str | int) -> Save:
         if isinstance(which, str) and which == "best":
@@ -233,18 +331,23 @@ class Checkpoint:
         It never starts afresh over something damaged, half copied or another program's, but raises.
         """
         self.wait()
-        if self._saves():
+        team = self._team("restore_or_save")
+        # Better now than after the first hours of training.
+        backend_for_saving(self._backend, self._run.root, team.size)
+        if team.lead("looking for a save", self._can_resume):
             return self.restore()
-        if found := self._run.foreign_content():
-            raise CheckpointError(f"{found} To start afresh beside them, call save() too.")
-        self.save()
+        self._save(None, wait=True)
         self._restored = None
         return self._state
 
+    def _can_resume(self) -> bool:
+        if not (saves := self._saves()) and (found := self._run.foreign_content()):
+            raise CheckpointError(f"{found} To start afresh beside them, call save() too.")
+        return bool(saves)
+
     def history(self) -> list[SaveInfo]:
         """Returns the kept saves, oldest first, without reading any array."""
-        self._saves()
-        return [summary.info for summary in self._run.summaries(fresh=True).values()]
+        return [s.info for s in self._run.summaries(self._saves(), fresh=True).values()]
 
     def _saves(self) -> list[Save]:
         """Lists the run once this process's saves into it are done, and checks that it is one."""
@@ -293,16 +396,3 @@ class Checkpoint:
             if save.commit and summary.info.backend == "pickle":
                 return os.path.join(self._path, save.folder.name, name)
         return os.path.join(self._path, name)
-
-
-def _metrics_record(metrics: Mapping[str, Any] | None, keep: Keep) -> dict[str, Any]:
-    if metrics is not None and not is_mapping(metrics):
-        raise CheckpointError(f'metrics must be a dict, such as {{"loss": 0.1}}, not {metrics!r}.')
-    record: dict[str, Any] = to_record({} if metrics is None else metrics)
-    ranked_by = from_record(record.get(keep.metric or ""))
-    if not isinstance(ranked_by, int | float | None):
-        raise CheckpointError(
-            f"Saves are ranked by the metric {keep.metric!r}, so it must be one number, "
-            f"not {ranked_by!r:.80}."
-        )
-    return record

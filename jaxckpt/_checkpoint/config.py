@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from jaxckpt._checkpoint.checkpoint import Checkpoint
 from jaxckpt._checkpoint.info import is_mapping
 from jaxckpt._checkpoint.keep import Keep
+from jaxckpt._checkpoint.team import TIMEOUT
 from jaxckpt._errors import CheckpointError, choices
 
 if TYPE_CHECKING:
@@ -25,6 +26,10 @@ def default_config() -> "ConfigDict":
         path="./",
         backend=config_dict.placeholder(str),
         keep=keep,
+        every_steps=config_dict.placeholder(int),
+        every_seconds=config_dict.placeholder(float),
+        signals=(),
+        timeout=TIMEOUT,
         check_finite=False,
         trusted=False,
     )
@@ -46,6 +51,7 @@ def create_checkpoint(config: Any) -> Checkpoint:
         else getattr(config, "__dict__", None) and {**vars(config)},
         check_finite=_switch(options, "check_finite"),
         trusted=_switch(options, "trusted"),
+        **_pacing(_get(config, "checkpoint"), options),
     )
 
 
@@ -70,6 +76,13 @@ def _get(config: Any, name: str) -> Any:
 def _options(config: Any) -> Any:
     section = _get(config, "checkpoint")
     return section if is_mapping(section) else config
+
+
+def _pacing(section: Any, options: Any) -> dict[str, Any]:
+    # At the top of an experiment's config, `timeout` and `signals` probably mean something else.
+    is_ours = is_mapping(section) or _get(options, "check_finite") is not None
+    names = ["every_steps", "every_seconds", *(["signals", "timeout"] if is_ours else [])]
+    return {name: value for name in names if (value := _get(options, name)) is not None}
 
 
 def _switch(options: Any, name: str) -> bool:

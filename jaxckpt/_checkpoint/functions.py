@@ -1,16 +1,17 @@
 """`save`, `load`, `describe`, `verify` and `latest_run`: whole trees and folders, by path."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from jaxckpt._backends import backend_for_saving, backend_named
+from jaxckpt._backends import backend_for_saving
 from jaxckpt._checkpoint import background
 from jaxckpt._checkpoint.description import Description
 from jaxckpt._checkpoint.keep import Keep
 from jaxckpt._checkpoint.run import Run
 from jaxckpt._checkpoint.sources import existing, with_source
-from jaxckpt._checkpoint.state import FIELDS, State, restore_fields
+from jaxckpt._checkpoint.state import FIELDS, State, fetch_fields
+from jaxckpt._checkpoint.team import ALONE, Team
 from jaxckpt._checkpoint.verifying import checks
 from jaxckpt._checkpoint.writing import PendingSave
 from jaxckpt._errors import CheckpointError, CorruptError, MismatchError, NotFoundError
@@ -20,16 +21,17 @@ from jaxckpt._formats.source import Source
 from jaxckpt._storage import commit
 from jaxckpt._storage.location import Location, PathLike
 from jaxckpt._tree import host
-from jaxckpt._tree.assemble import assemble
 from jaxckpt._tree.fit import Dtypes, Fitting, check_dtypes
 from jaxckpt._tree.flatten import flatten, flatten_for_saving
+from jaxckpt._tree.placing import Device, check_device, spans_processes
 
 
 def save(path: PathLike, tree: Any, *, backend: str | None = None) -> None:
     """Saves one pytree in the folder `path`: all or nothing, durably, and under checksums.
 
     It replaces an earlier `save` there, and refuses a path that holds anything else. A path that
-    ends in `.safetensors` becomes one file of that format.
+    ends in `.safetensors` becomes one file of that format. In a job of several processes, each
+    must make the call for a folder.
     """
     root = Location.of(path)
     if root.name.endswith(".safetensors"):
@@ -37,22 +39,24 @@ def save(path: PathLike, tree: Any, *, backend: str | None = None) -> None:
             raise CheckpointError(f"{root} is a safetensors file, so it takes no backend.")
         export_safetensors(root, tree)
         return
-    backend = backend_for_saving(backend)
-    backend_named(backend)
-    node, live = flatten_for_saving(tree, str(root))
-    background.join_saves_at(root)
-    run = Run(root)
-    _check_replaceable(run)
-    PendingSave(root, backend, {"tree": node}, host.snapshot(live, copy_numpy=False)).commit()
-    run.prune(Keep(last=1))
+    team, run = Team.of_job(f"the save to {root}"), Run(root)
+    chosen = backend_for_saving(backend, root, team.size)
+
+    def capture() -> PendingSave:
+        node, live = flatten_for_saving(tree, str(root))
+        background.join_saves_at(root)
+        if team.leads:
+            _check_replaceable(run)
+        return PendingSave(root, chosen, {"tree": node}, host.snapshot(live, copy_numpy=False))
+
+    team.together("saving a tree", capture).begin(team, lambda: run.prune(Keep(last=1)))()
 
 
 def export_safetensors(file: Location, tree: Any) -> None:
-    backend_for_saving(None)
     node, live = flatten_for_saving(tree, str(file))
     if file.exists() and not safetensors_file.is_export(file):
         raise _not_replaceable(file, "exists")
-    safetensors_file.export(file, node, host.snapshot(live, copy_numpy=False))
+    safetensors_file.export(file, node, host.whole_values(live, str(file)))
 
 
 def _not_replaceable(place: Location, found: str) -> CheckpointError:
@@ -76,7 +80,12 @@ def _check_replaceable(run: Run) -> None:
 
 
 def load(
-    path: PathLike, like: Any = None, *, dtypes: Dtypes = "match", trusted: bool = False
+    path: PathLike,
+    like: Any = None,
+    *,
+    dtypes: Dtypes = "match",
+    device: Device = None,
+    trusted: bool = False,
 ) -> Any:
     """Returns the tree at `path`. A run gives its latest save, as a dict of the state's fields.
 
@@ -87,22 +96,27 @@ def load(
             `State` or a dict of fields, and the fields that it leaves out come back as saved.
         dtypes: `"match"` insists on the template's, `"saved"` keeps the stored ones, and `"cast"`
             converts to the template's.
+        device: A device or a sharding for all the arrays, or `"host"` for NumPy. If this or the
+            template spans several processes, each must make the call.
         trusted: Whether a pickle that jaxckpt did not write may run code.
     """
     check_dtypes(dtypes)
+    check_device(device)
+    template = flatten(like, f"The template for {path}")
 
-    def read(source: Source) -> Any:
+    def read(source: Source) -> Callable[[], Any]:
         if like is None:
-            return source.load()
+            return source.fetch(source.root, {}, device)
         if source.is_state:
-            fields = restore_fields(source, _as_state(like, source), dtypes)
-            return State(**fields) if isinstance(like, State) else fields
+            fields = fetch_fields(source, _as_state(like, source), dtypes, device)
+            return (lambda: State(**fields())) if isinstance(like, State) else fields
         fitting = Fitting(dtypes, source.loose)
-        root = fitting.fit(source.root, flatten(like, f"The template for {source.label}"))
+        root = fitting.fit(source.root, template)
         fitting.check(source.label, "the template", "Without like=, it loads as it was saved.")
-        return assemble(root, source.read(), fitting.targets)
+        return source.fetch(root, fitting.targets, device)
 
-    return with_source(path, read, Options(trusted))
+    team = Team.of_job(f"loading {path}") if spans_processes(template, device) else ALONE
+    return with_source(path, read, Options(trusted), team=team)()
 
 
 def _as_state(like: Any, source: Source) -> State:

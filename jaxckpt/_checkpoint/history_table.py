@@ -4,7 +4,7 @@ import datetime
 
 from jaxckpt._checkpoint.description import size_text
 from jaxckpt._checkpoint.keep import Keep, ranked
-from jaxckpt._checkpoint.run import Run
+from jaxckpt._checkpoint.run import Run, stored_keep
 from jaxckpt._display import html_table
 from jaxckpt._errors import CheckpointError, count
 
@@ -12,7 +12,7 @@ from jaxckpt._errors import CheckpointError, count
 def history_html(run: Run, keep: Keep | None, title: str) -> str:
     try:
         saves = [summary.info for summary in run.summaries().values()]
-        best = ranked(saves, keep or run.stored_keep() or Keep())[:1]
+        best = ranked(saves, keep or stored_keep(run.summaries()) or Keep())[:1]
     except (CheckpointError, OSError) as error:
         return html_table(title, [], [], [str(error)])
     metrics = list(dict.fromkeys(name for save in saves for name in save.metrics))

@@ -3,9 +3,10 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from jaxckpt._checkpoint.info import SaveInfo
+from jaxckpt._checkpoint.info import SaveInfo, from_record, is_mapping, to_record
 from jaxckpt._errors import CheckpointError
 
 
@@ -69,3 +70,17 @@ def expired(saves: Sequence[SaveInfo], keep: Keep) -> list[SaveInfo]:
         kept += [save for save in current if save.step % keep.every == 0]
     paths = {save.path for save in kept}
     return [save for save in saves if save.path not in paths]
+
+
+def metrics_record(metrics: Mapping[str, Any] | None, keep: Keep) -> dict[str, Any]:
+    """Returns a save's metrics as JSON data, if `keep` can rank it by them."""
+    if metrics is not None and not is_mapping(metrics):
+        raise CheckpointError(f'metrics must be a dict, such as {{"loss": 0.1}}, not {metrics!r}.')
+    record: dict[str, Any] = to_record({} if metrics is None else metrics)
+    ranked_by = from_record(record.get(keep.metric or ""))
+    if not isinstance(ranked_by, int | float | None):
+        raise CheckpointError(
+            f"Saves are ranked by the metric {keep.metric!r}, so it must be one number, "
+            f"not {ranked_by!r:.80}."
+        )
+    return record

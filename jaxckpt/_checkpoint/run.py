@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from jaxckpt._checkpoint.keep import Keep, expired, ranked
 from jaxckpt._checkpoint.saves import FourFiles, ManagerStep, OwnSave, Save, Summary
+from jaxckpt._checkpoint.team import ALONE, Team
 from jaxckpt._errors import CheckpointError, CorruptError, NotFoundError, choices, warn
 from jaxckpt._formats.folders import foreign_checkpoints
 from jaxckpt._formats.steps import steps_in
@@ -54,14 +55,17 @@ class Run:
             self._fits[saves[-1]] = saves[-1].fits_a_state()
         return saves if self._fits[saves[-1]] else []
 
-    def summaries(self, *, fresh: bool = False) -> dict[Save, Summary]:
+    def summaries(
+        self, saves: list[Save] | None = None, *, fresh: bool = False
+    ) -> dict[Save, Summary]:
         """Returns the saves whose manifests are sound, oldest first.
 
         Args:
+            saves: The result of `saves()`, if it is at hand.
             fresh: Whether to read every manifest again, and warn of those that are damaged.
         """
         found = {}
-        for save in self.saves():
+        for save in self.saves() if saves is None else saves:
             try:
                 cached = None if fresh else self._summaries.get(save)
                 found[save] = cached or save.summary()
@@ -71,26 +75,57 @@ class Run:
         self._summaries = dict(found) if not fresh else {}
         return found
 
-    def stored_keep(self) -> Keep | None:
-        """Returns the policy of the newest save that has one."""
-        return next((s.keep for s in reversed(self.summaries().values()) if s.keep), None)
+    def agreed(self, team: Team, choose: Callable[[], Save | None]) -> Save | None:
+        """Returns, in every process, the save that the first one chooses."""
+        if team.size == 1:
+            return choose()
+        # Each process may have the run under a path of its own.
+        name = team.lead(
+            "choosing a save", lambda: (s := choose()) and s.folder.path[len(self.root.path) + 1 :]
+        )
+        if name is None:
+            return None
+        folder = self.root / name if name else self.root
+        if name and (found := commit.Commit.at(folder)):
+            return OwnSave(folder, found)
+        saves = team.together("listing saves", self.saves)
+        return next((save for save in saves if save.folder == folder), OwnSave(folder))
 
-    def read_latest(self, read: Callable[[Save], _T]) -> _T:
+    def read_if_kept(self, save: Save, read: Callable[[Save], _T], team: Team) -> list[_T]:
+        """Returns `[read(save)]`, or `[]` if retention in another process took the save first."""
+        try:
+            return [team.together("reading a save", lambda: read(save))]
+        except (CorruptError, FileNotFoundError) as error:
+            if not team.lead("listing saves", lambda: save in self.saves()):
+                return []
+            if isinstance(error, CorruptError):
+                self._damaged.add(save.folder.path)
+            raise
+
+    def read_chosen(self, choose: Callable[[], Save], read: Callable[[Save], _T], team: Team) -> _T:
+        """Returns `read` of the chosen save, and chooses again if that is replaced meanwhile."""
+        while save := self.agreed(team, choose):
+            for result in self.read_if_kept(save, read, team):
+                return result
+        raise self.not_found()
+
+    def read_latest(self, read: Callable[[Save], _T], team: Team = ALONE) -> _T:
         """Returns `read` of the newest save that is not damaged, and warns of those that are."""
         damage: dict[Save, CorruptError] = {}
-        while untried := [save for save in self.saves() if save not in damage]:
-            save = untried[-1]
+
+        def newest() -> Save | None:
+            return next((save for save in reversed(self.saves()) if save not in damage), None)
+
+        while save := self.agreed(team, newest):
             try:
-                result = read(save)
+                results = self.read_if_kept(save, read, team)
             except CorruptError as error:
-                # Retention in another process may have taken it, which is no damage.
-                if save in self.saves():
-                    damage[save] = error
-                    self._damaged.add(save.folder.path)
+                damage[save] = error
                 continue
-            for damaged, cause in damage.items():
-                warn(f"{damaged.label()} is damaged, so {save.label()} is used instead: {cause}")
-            return result
+            for result in results:
+                for other, cause in damage.items():
+                    warn(f"{other.label()} is damaged, so {save.label()} is used instead: {cause}")
+                return result
         if len(damage) == 1:
             raise next(iter(damage.values()))
         if damage:
@@ -159,6 +194,11 @@ class Run:
             _LOG.warning("Could not delete the old saves of %s: %s", self.root, error)
 
 
+def stored_keep(summaries: dict[Save, Summary]) -> Keep | None:
+    """Returns the policy of the newest save that has one."""
+    return next((summary.keep for summary in reversed(summaries.values()) if summary.keep), None)
+
+
 def delete_if_sound(save: Save) -> None:
     """Deletes a committed save, unless its manifest has been damaged since it was listed."""
     assert save.commit is not None
@@ -172,7 +212,7 @@ def delete_if_sound(save: Save) -> None:
 def missing_path(path: Location) -> NotFoundError:
     """Returns the error for a path that does not exist, with the likeliest one that does."""
     absent = path
-    while not absent.parent.exists():
+    while absent.parent != absent and not absent.parent.exists():
         absent = absent.parent
     try:
         close = difflib.get_close_matches(absent.name, absent.parent.names(), n=1)

@@ -20,6 +20,7 @@ from jaxckpt._storage.location import Location
 from jaxckpt._storage.manifest import Manifest, is_in
 from jaxckpt._tree.flatten import flatten
 from jaxckpt._tree.nodes import Branch, leaves
+from jaxckpt._tree.shards import joined
 
 FOUR_FIELDS = ("params", "model_state", "optimizer_state", "epoch")
 
@@ -104,8 +105,14 @@ class OwnSave(Save):
             names = ["tree"] if "tree" in contents.items else list(fields)
             items: dict[Any, Any] = {name: contents.items[name] for name in names}
             root = items["tree"] if "tree" in items else Branch("dict", items)
-        read = functools.partial(backend.read, self.folder, contents, names)
-        return Source(self.label(), root, read, is_state="tree" not in items)
+        read_parts = functools.partial(backend.read, self.folder, contents, names)
+        return Source(
+            self.label(),
+            root,
+            lambda: {node: joined(value) for node, value in read_parts({}).items()},
+            is_state="tree" not in items,
+            read_parts=read_parts,
+        )
 
     def filled_fields(self) -> set[str]:
         items = Manifest(self.folder).contents().items
@@ -134,7 +141,7 @@ def source_within_save(file: Location) -> Source | None:
         if isinstance(source.root, Branch) and source.is_state
         else source.root
     )
-    return Source(str(file), root, source.read)
+    return dataclasses.replace(source, label=str(file), root=root, is_state=False)
 
 
 @dataclasses.dataclass(frozen=True)

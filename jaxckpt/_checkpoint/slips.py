@@ -25,6 +25,10 @@ class Slips:
     def restored(self) -> None:
         self._owns_run, self._last = True, None
 
+    def forget_last(self) -> None:
+        """The next save is one that the loop did not choose to make."""
+        self._last = None
+
     def committed(self) -> None:
         """Records that the save last checked was stored. Trying a failed one again is no slip."""
         self._owns_run, self._last = True, self._checked

@@ -7,6 +7,7 @@ from jaxckpt._checkpoint import background
 from jaxckpt._checkpoint.run import Run, missing_path
 from jaxckpt._checkpoint.saves import ManagerStep, Save, source_within_save
 from jaxckpt._checkpoint.state import FIELDS
+from jaxckpt._checkpoint.team import ALONE, Team
 from jaxckpt._formats import hub
 from jaxckpt._formats.files import Options, open_file
 from jaxckpt._formats.folders import open_folder
@@ -38,16 +39,22 @@ def with_source(
     read: Callable[[Source], _T],
     options: Options,
     fields: Collection[str] = FIELDS,
+    team: Team = ALONE,
 ) -> _T:
     """Returns `read` of what `path` holds. In a run it falls back from damage as a restore does.
 
     Args:
         fields: Those of a run's state that are wanted. The others may then be left out.
+        team: The processes that must all read the same save.
     """
-    place = existing(path)
-    if place.is_file():
-        return read(source_within_save(place) or open_file(place, options))
+    place = team.together("finding a path", lambda: existing(path))
     run = Run(place, trusted=options.trusted)
-    if own_saves(run):
-        return run.read_latest(lambda save: read(save.source(fields)))
-    return read(open_folder(place, options))
+    if team.lead("finding a run", lambda: not place.is_file() and bool(own_saves(run))):
+        return run.read_latest(lambda save: read(save.source(fields)), team)
+
+    def opened() -> Source:
+        if place.is_file():
+            return source_within_save(place) or open_file(place, options)
+        return open_folder(place, options)
+
+    return team.together("reading a file", lambda: read(opened()))

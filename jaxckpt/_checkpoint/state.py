@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -10,10 +10,10 @@ import numpy as np
 
 from jaxckpt._errors import CheckpointError, choices
 from jaxckpt._formats.source import Source
-from jaxckpt._tree.assemble import assemble
 from jaxckpt._tree.fit import Dtypes, Fitting
 from jaxckpt._tree.flatten import flatten
 from jaxckpt._tree.nodes import Branch, Constant, Node, is_none
+from jaxckpt._tree.placing import Device
 
 
 @jax.tree_util.register_dataclass
@@ -89,8 +89,10 @@ def fields_to_read(only: str | Collection[str] | None) -> tuple[str, ...]:
     return tuple(name for name in FIELDS if name in (*names, "epoch", "step"))
 
 
-def restore_fields(source: Source, template: State, dtypes: Dtypes) -> dict[str, Any]:
-    """Returns the fields that `source` holds, each fitted to the template's if that is set."""
+def fetch_fields(
+    source: Source, template: State, dtypes: Dtypes, device: Device
+) -> Callable[[], dict[str, Any]]:
+    """As `Source.fetch`, for the fields that it holds, each fitted to the template's if that is set."""
     assert isinstance(source.root, Branch)
     fitting = Fitting(dtypes, source.loose)
     wanted = fields_of(template)
@@ -112,7 +114,7 @@ def restore_fields(source: Source, template: State, dtypes: Dtypes) -> dict[str,
         "A field or extra that is left unset comes back as it was saved, and one that is new can "
         "be set after the restore. To start from the leaves that fit, use load_pretrained.",
     )
-    return dict(assemble(Branch("dict", fields), source.read(), fitting.targets))
+    return source.fetch(Branch("dict", fields), fitting.targets, device)
 
 
 def _fit_extras(fitting: Fitting, saved: Node, wanted: Node) -> Node:

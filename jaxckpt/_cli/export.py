@@ -23,6 +23,7 @@ from jaxckpt._storage.location import Location
 from jaxckpt._tree.assemble import assemble
 from jaxckpt._tree.dtypes import HostArray, dtype_from_name
 from jaxckpt._tree.nodes import Array, Branch, Constant, Node, Path, arrays, leaves, path_name
+from jaxckpt._tree.placing import Placing
 
 USAGE = "export SOURCE TARGET"
 
@@ -142,4 +143,6 @@ def _values(
                 cast,
                 dataclasses.replace(node, dtype=dtype.name, origin=None),
             )
-    return assemble(root, data, targets), [targets.get(node, node) for node in arrays(root)]
+    return assemble(root, data, Placing.of(root, targets)), [
+        targets.get(node, node) for node in arrays(root)
+    ]

@@ -9,7 +9,7 @@ from absl import flags
 from jaxckpt._checkpoint.description import size_text
 from jaxckpt._checkpoint.info import SaveInfo
 from jaxckpt._checkpoint.keep import ranked
-from jaxckpt._checkpoint.run import Run
+from jaxckpt._checkpoint.run import Run, stored_keep
 from jaxckpt._checkpoint.sources import existing
 from jaxckpt._cli.output import print_json, print_table
 from jaxckpt._display import number_text
@@ -49,7 +49,7 @@ def _row(info: SaveInfo, **marks: bool) -> dict[str, Any]:
 
 
 def _saves(found: Run) -> list[dict[str, Any]]:
-    summaries, keep = found.summaries(), found.stored_keep()
+    summaries, keep = found.summaries(), stored_keep(found.summaries())
     best = ranked([summary.info for summary in summaries.values()], keep)[:1] if keep else []
     protected = list(summaries.values())[-1].protected if summaries else ()
     rows = []

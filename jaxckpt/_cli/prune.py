@@ -10,7 +10,7 @@ from absl import flags
 
 from jaxckpt._checkpoint.description import size_text
 from jaxckpt._checkpoint.keep import Keep, ranked
-from jaxckpt._checkpoint.run import Run, delete_if_sound
+from jaxckpt._checkpoint.run import Run, delete_if_sound, stored_keep
 from jaxckpt._checkpoint.sources import existing
 from jaxckpt._cli.output import print_json, say, track
 from jaxckpt._errors import CheckpointError, count
@@ -37,7 +37,7 @@ def run(values: flags.FlagValues, path: str) -> int:
         raise found.not_found()
     given = {field.name: values[field.name].value for field in dataclasses.fields(Keep)}
     changes = {name: value for name, value in given.items() if value is not None}
-    keep = dataclasses.replace(found.stored_keep() or Keep(), **changes)
+    keep = dataclasses.replace(stored_keep(found.summaries()) or Keep(), **changes)
     infos = {save: summary.info for save, summary in found.summaries().items()}
     if values.metric and not ranked(list(infos.values()), keep):
         raise CheckpointError(f"No save in {found.root} has a value for {keep.metric!r}.")

@@ -1,15 +1,17 @@
 """A stored tree of any format: its nodes now, and its values on request."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxckpt._errors import CheckpointError, columns, count
 from jaxckpt._storage.threads import in_threads, is_worth_dividing
 from jaxckpt._tree.assemble import assemble
 from jaxckpt._tree.flatten import flatten
-from jaxckpt._tree.host import snapshot
-from jaxckpt._tree.nodes import Constant, Data, Node, arrays, leaves, path_name
+from jaxckpt._tree.host import whole_values
+from jaxckpt._tree.nodes import Array, Constant, Data, Node, arrays, leaves, path_name
+from jaxckpt._tree.placing import Device, Placing
+from jaxckpt._tree.shards import Boxes, Parts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Source:
         loose: Whether the format forgets the types of keys and containers.
         is_state: Whether the tree is a dict of the fields of a `State`.
         step: The number that an Orbax manager filed it under.
+        read_parts: Like `read`, but of some arrays just the given boxes, if the format can.
     """
 
     label: str
@@ -30,6 +33,7 @@ class Source:
     loose: bool = False
     is_state: bool = False
     step: int | None = None
+    read_parts: Callable[[Boxes], Parts] | None = None
 
     @staticmethod
     def of(tree: Any, label: str) -> "Source":
@@ -49,7 +53,19 @@ class Source:
         return all(node.origin is not None for node in nodes) if nodes else self.loose
 
     def load(self) -> Any:
-        return assemble(self.root, self.read())
+        return self.fetch(self.root, {}, None)()
+
+    def fetch(
+        self, root: Node, targets: Mapping[Array, Array], device: Device
+    ) -> Callable[[], Any]:
+        """Reads the arrays of `root`, which is this tree fitted to a template.
+
+        Returns a function that builds the live tree. That may run programs on the devices of all
+        processes, so they must first agree that none has met damage.
+        """
+        placing = Placing.of(root, targets, device)
+        data = self.read_parts(placing.boxes()) if self.read_parts else self.read()
+        return lambda: assemble(root, data, placing)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +97,6 @@ def read_origins(root: Node) -> Data:
     values = dict(zip(small, in_threads(small), strict=True))
     # Each of these keeps the threads busy by itself.
     values.update((read, read()) for read in sizes if read not in values)
-    return (snapshot(live, copy_numpy=False) if live else {}) | {
+    return whole_values(live, "Reading a tree") | {
         node: values[node.origin] for node in nodes if node not in live
     }

@@ -5,7 +5,7 @@ A file is hashed in blocks, so that threads can share one file, or one huge arra
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -58,13 +58,16 @@ class SummingWriter:
         return FileSum(self.size, self._blocks + last)
 
 
-def write_file(file: Location, pieces: Iterable[Buffer]) -> FileSum:
-    """Writes `pieces` to a new file, syncs it, and returns its checksums."""
-    with file.create() as write:
+def write_file(file: Location, pieces: Callable[[], Iterable[Buffer]]) -> FileSum:
+    """Writes `pieces()` to a new file, syncs it, and returns its checksums."""
+
+    def fill(write: Callable[[Buffer], None]) -> FileSum:
         writer = SummingWriter(write)
-        for piece in pieces:
+        for piece in pieces():
             writer.write(piece)
-    return writer.sums()
+        return writer.sums()
+
+    return file.put(fill)
 
 
 def sum_file(file: Location) -> FileSum:
@@ -74,22 +77,34 @@ def sum_file(file: Location) -> FileSum:
     return FileSum(size, in_threads(jobs))
 
 
+def check_sizes(folder: Location, files: Mapping[str, FileSum]) -> None:
+    sizes = folder.sizes(files)
+    for name, expected in files.items():
+        if name not in sizes:
+            raise CorruptError(f"{folder / name} is missing.")
+        if sizes[name] != expected.size:
+            raise CorruptError(
+                f"{folder / name} has {sizes[name]:,} bytes, but {expected.size:,} were saved."
+            )
+
+
 def check_size(file: Location, expected: FileSum) -> None:
-    try:
-        size = file.size()
-    except ABSENT:
-        raise CorruptError(f"{file} is missing.") from None
-    if size != expected.size:
-        raise CorruptError(f"{file} has {size:,} bytes, but {expected.size:,} were saved.")
+    check_sizes(file.parent, {file.name: expected})
 
 
-def read_file(file: Location, expected: FileSum, into: Sequence[Destination] = ()) -> None:
-    """Checks every byte of a file, and on the way fills `into`, which is in order of offset."""
+def read_file(
+    file: Location, expected: FileSum, into: Sequence[Destination] = (), *, only_those: bool = False
+) -> None:
+    """Checks every byte of a file, and on the way fills `into`, which is in order of offset.
+
+    Args:
+        only_those: Whether to pass over the blocks that have nothing for `into`.
+    """
     check_size(file, expected)
-    blocks = list(_blocks(expected.size, into))
+    blocks = [block for block in _blocks(expected.size, into) if block[2] or not only_those]
     digests = in_threads([functools.partial(_read_block, file, *block) for block in blocks])
-    for (start, end, _), found, saved in zip(blocks, digests, expected.blocks, strict=True):
-        if found != saved:
+    for (start, end, _), found in zip(blocks, digests, strict=True):
+        if found != expected.blocks[start // BLOCK]:
             raise CorruptError(f"{file} fails its checksum in bytes {start:,} to {end:,}.")
 
 
@@ -115,7 +130,7 @@ def _read_block(file: Location, start: int, end: int, into: Sequence[Destination
         spare, position = spare[offset - position :], offset + memory.nbytes
     buffers.append(spare)
     try:
-        if not file.open().read_into(start, buffers):
+        if not file.read_into(start, buffers):
             raise CorruptError(f"{file} was cut short while it was being read.")
     except ABSENT:
         raise CorruptError(f"{file} is missing.") from None

@@ -21,7 +21,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterator
 
 from jaxckpt._storage import manifest
-from jaxckpt._storage.checksums import check_size, digest
+from jaxckpt._storage.checksums import check_sizes, digest
 from jaxckpt._storage.location import ABANDONED_AFTER_SECONDS, ABSENT, Location
 
 _NAME = r"(step|epoch|save|tree)_(-?\d{1,30})\.(\d{1,30})\.[0-9a-f]{6}"
@@ -94,7 +94,7 @@ def publish(
             write_manifest(named, manifest.NAME, *write(named.folder))
         except BaseException:
             with contextlib.suppress(OSError):
-                _erase(named.folder)
+                erase(named.folder)
             raise
     return named
 
@@ -110,8 +110,7 @@ def write_manifest(
     commit: Commit, name: str, summary: dict[str, object], contents: manifest.Contents
 ) -> None:
     # A process on another machine may have given this one up for dead.
-    for file, expected in contents.files.items():
-        check_size(commit.folder / file, expected)
+    check_sizes(commit.folder, contents.files)
     commit.folder.sync()
     with (commit.folder / name).replace() as append:
         append(manifest.encode({**summary, "order": commit.order}, contents))
@@ -132,10 +131,10 @@ def delete(commit: Commit) -> None:
     """Removes a committed folder. A link to one kept elsewhere is the user's, and stays."""
     if not commit.folder.is_link():
         with _marked(commit.folder):
-            _erase(commit.folder)
+            erase(commit.folder)
 
 
-def _erase(folder: Location) -> None:
+def erase(folder: Location) -> None:
     if (folder / manifest.NAME).exists():
         (folder / manifest.NAME).remove()
         folder.sync()
@@ -158,6 +157,10 @@ class Marker:
     def is_held(self) -> bool:
         """Whether this very object was made by `mark`, and nothing has taken its place."""
         return _markers_in_use.get(self.file.name) is self and self.file.exists()
+
+    def let_go(self) -> None:
+        if _markers_in_use.get(self.file.name) is self:
+            del _markers_in_use[self.file.name]
 
     def remove(self) -> None:
         """Leaves alone a file that another `mark` in this process has claimed since."""
@@ -225,7 +228,7 @@ def sweep(root: Location, only: Collection[Location] | None = None) -> None:
                 continue
             if all(other.is_abandoned() for other in found if other.folder == marker.folder):
                 if not record.exists():
-                    _erase(marker.folder)
+                    erase(marker.folder)
                 marker.remove()
 
 

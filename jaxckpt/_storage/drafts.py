@@ -62,6 +62,18 @@ class Draft:
                 self.marker.remove()
                 commit.sweep(folder.parent, [] if (folder / PROGRESS).exists() else [folder])
 
+    def discard(self) -> None:
+        """Removes the draft. What cannot be removed keeps its marker, for a later sweep."""
+        with contextlib.suppress(OSError):
+            if self.marker.is_held():
+                commit.erase(self.commit.folder)
+                self.marker.remove()
+        self.abandon()
+
+    def abandon(self) -> None:
+        """Leaves the draft as it is, for the next sweep to remove."""
+        self.marker.let_go()
+
 
 def _markers_of(unfinished: Commit) -> list[Marker]:
     folder = unfinished.folder

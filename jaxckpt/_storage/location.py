@@ -9,11 +9,12 @@ import secrets
 import shutil
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, BinaryIO, TypeAlias
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, BinaryIO, ClassVar, TypeAlias, TypeVar
 
 from jaxckpt._errors import CheckpointError
 
+_T = TypeVar("_T")
 PathLike: TypeAlias = str | os.PathLike[str]
 Buffer: TypeAlias = Any
 """Bytes, or anything else that `memoryview` shows as a row of them."""
@@ -31,9 +32,10 @@ _CANNOT_SYNC_FOLDERS = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF)
 
 @dataclasses.dataclass(frozen=True)
 class Location:
-    """An absolute path. Its operations raise `OSError` with that path."""
+    """An absolute path, or as a `Remote` a URL. Its operations raise `OSError` with that path."""
 
     path: str
+    is_local: ClassVar[bool] = True
 
     @staticmethod
     def of(path: PathLike) -> "Location":
@@ -41,8 +43,15 @@ class Location:
         if not isinstance(path, str | os.PathLike):
             raise CheckpointError(f"A path must be a str or a Path, not {path!r}.")
         text = os.path.expanduser(os.fsdecode(path))
-        if re.match(r"[A-Za-z][\w+.-]+://", text):
-            raise CheckpointError(f"{text} is a URL; jaxckpt reads and writes local paths only.")
+        text = text.removeprefix("file://")
+        if re.match(r"([A-Za-z]\w+::)*[A-Za-z][\w+.-]+://", text):
+            from jaxckpt._storage.remote import Remote
+
+            return Remote.at(text)
+        if re.match(r"(s3|gs|gcs):/", text):
+            raise CheckpointError(
+                f"{text} looks like a URL that has lost a slash, as in a pathlib.Path. Give a str."
+            )
         if ".." in text.split(os.sep):
             # `abspath` would drop the name before `..`, which is wrong if that is a link.
             return Location(os.path.join(os.getcwd(), text))
@@ -92,6 +101,11 @@ class Location:
     def size(self) -> int:
         return os.stat(self.path).st_size
 
+    def sizes(self, names: Collection[str]) -> dict[str, int]:
+        """Returns the size of each of these files below this folder that is there."""
+        found = {name: (self / name)._stat() for name in names}
+        return {name: stat.st_size for name, stat in found.items() if stat is not None}
+
     def modified(self) -> float:
         return os.stat(self.path).st_mtime
 
@@ -117,6 +131,15 @@ class Location:
 
     def open(self) -> "Reader":
         return Reader(self)
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> bool:
+        """As `Reader.read_into`, for bytes whose checksum would show a change of file."""
+        return self.open().read_into(offset, buffers)
+
+    def put(self, fill: Callable[[Callable[[Buffer], None]], _T]) -> _T:
+        """Like `create`, for a `fill` that can be run again if the first attempt fails."""
+        with self.create() as write:
+            return fill(write)
 
     @contextlib.contextmanager
     def create(self) -> Iterator[Callable[[Buffer], None]]:
@@ -183,8 +206,8 @@ class Location:
                 raise NotADirectoryError(errno.ENOTDIR, "Not a folder", self.path) from None
         self.parent.sync()
 
-    def sync(self) -> None:
-        """Makes a file's bytes, or a folder's list of names, durable."""
+    def sync(self) -> bool:
+        """Makes a file's bytes, or a folder's list of names, durable. Returns whether it could."""
         with _named_errors(self):
             descriptor = os.open(self.path, os.O_RDONLY)
             try:
@@ -192,8 +215,10 @@ class Location:
             except OSError as error:
                 if not (error.errno in _CANNOT_SYNC_FOLDERS and self.is_folder()):
                     raise
+                return False
             finally:
                 os.close(descriptor)
+        return True
 
     def remove(self) -> None:
         """Deletes this file, or this folder with all in it, if it is there."""

@@ -1,6 +1,5 @@
 """Turns nodes and their data into a live tree."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,18 +9,20 @@ import numpy as np
 
 from jaxckpt._tree import containers
 from jaxckpt._tree.dtypes import HostArray
-from jaxckpt._tree.nodes import Array, Constant, Data, Node, arrays
+from jaxckpt._tree.nodes import Array, Constant, Node, arrays
+from jaxckpt._tree.placing import Placing, is_divided
+from jaxckpt._tree.shards import Parts, Shards, box_of, view, whole_box
 
 
-def assemble(root: Node, data: Data, targets: Mapping[Array, Array] | None = None) -> Any:
+def assemble(root: Node, data: Parts, placing: Placing | None = None) -> Any:
     """Returns the tree that `root` describes.
 
     Args:
         root: Stored nodes, or the result of fitting them to a template.
-        data: The values of its arrays. The result takes over their memory.
-        targets: The template leaf whose kind, dtype and sharding an array takes, if it has one.
+        data: The values of its arrays, or of `placing.boxes()`. The result takes over their memory.
+        placing: By default, each array is of its own kind, and goes where its `origin` is.
     """
-    return _build(root, _place(arrays(root), data, targets or {}))
+    return _build(root, _place(arrays(root), data, placing or Placing.of(root, {})))
 
 
 def _build(node: Node, placed: Mapping[Array, Any]) -> Any:
@@ -33,47 +34,52 @@ def _build(node: Node, placed: Mapping[Array, Any]) -> Any:
     return containers.build(node, children)
 
 
-def _place(nodes: list[Array], data: Data, targets: Mapping[Array, Array]) -> dict[Array, Any]:
+def _place(nodes: list[Array], data: Parts, placing: Placing) -> dict[Array, Any]:
     placed: dict[Array, Any] = {}
-    shardings: dict[Array, Any] = {}
-    x64 = jax.dtypes.canonicalize_dtype(np.float64) == np.float64
+    single: dict[Array, Any] = {}
     for node in nodes:
-        target = targets.get(node, node)
-        value: Any = data[node]
-        if node.kind == "key":
-            value = jax.random.wrap_key_data(value, impl=node.impl)
-        elif target.dtype != node.dtype:
-            value = value.astype(target.stored_dtype, copy=False)
-        if node.kind == "key" or (target.kind in ("jax", "key") and _jax_holds(value.dtype, x64)):
-            weak = node.weak and target.dtype == node.dtype
-            value = _weakly_typed(value) if weak else value
-            shardings[node] = _sharding(target.origin)
-        elif target.kind == "scalar":
-            value = value[()]
-        placed[node] = value
+        target, value = placing.targets.get(node, node), data[node]
+        if is_divided(place := placing.places.get(node)):
+            placed[node] = _divided(node, target, value, place)
+            continue
+        assert not isinstance(value, Shards)
+        if node in placing.places:
+            placed[node], single[node] = _typed(node, target, _cast(node, target, value)), place
+        else:
+            value = _cast(node, target, value)
+            placed[node] = value[()] if target.kind == "scalar" else value
     # One call for all of them: most of its cost is per call.
-    on_device = jax.device_put([placed[node] for node in shardings], list(shardings.values()))
-    placed.update(zip(shardings, on_device, strict=True))
+    on_device = jax.device_put([placed[node] for node in single], list(single.values()))
+    placed.update(zip(single, on_device, strict=True))
     return placed
 
 
-@functools.lru_cache(maxsize=256)
-def _jax_holds(dtype: np.dtype[Any], x64: bool) -> bool:
-    """Whether JAX would keep these values as they are. With x64 off it narrows 64-bit types."""
-    narrowed = ("int64", "uint64", "float64", "complex128")
-    known = dtype.isnative and hasattr(jnp, dtype.name)
-    return known and (x64 or dtype.name not in narrowed)
+def _divided(node: Array, target: Array, value: HostArray | Shards, sharding: Any) -> Any:
+    """Unlike `jax.device_put`, this does not gather the value from every process to compare it."""
+    whole = whole_box(node.stored_shape)
+
+    def part(index: Any) -> HostArray:
+        box = box_of(index, node.stored_shape)
+        found = value.parts[box] if isinstance(value, Shards) else view(value, whole, box)
+        return _cast(node, target, found)
+
+    dtype = node.stored_dtype if node.kind == "key" else target.stored_dtype
+    array = jax.make_array_from_callback(node.stored_shape, sharding, part, dtype)
+    if (typed := _typed(node, target, array)) is array:
+        return array
+    return typed if typed.sharding == sharding else jax.device_put(typed, sharding)
 
 
-def _sharding(template: Any) -> Any:
-    # An array that the user never placed must stay free to follow the other arguments of a jit.
-    if isinstance(template, jax.Array) and not template.committed:
-        return None
-    sharding = getattr(template, "sharding", None)
-    if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
-        # `jax.eval_shape` gives these. They name no devices, so the mesh in force supplies them.
-        return sharding.spec if not jax.sharding.get_abstract_mesh().empty else None  # type: ignore[union-attr]
-    return sharding
+def _cast(node: Array, target: Array, value: HostArray) -> HostArray:
+    is_kept = node.kind == "key" or target.dtype == node.dtype
+    return value if is_kept else value.astype(target.stored_dtype, copy=False)
+
+
+def _typed(node: Array, target: Array, value: Any) -> Any:
+    """Gives the value what only JAX's types can say: that it is a key, or weak."""
+    if node.kind == "key":
+        return jax.random.wrap_key_data(value, impl=node.impl)
+    return _weakly_typed(value) if node.weak and target.dtype == node.dtype else value
 
 
 def _weakly_typed(value: HostArray) -> Any:

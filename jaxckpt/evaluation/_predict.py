@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxckpt._errors import CheckpointError
-from jaxckpt.evaluation._columns import checked_batch, differing, length
+from jaxckpt.evaluation._columns import differing, length
 from jaxckpt.evaluation._writer import PredictionWriter
 
 _CARRIED = ("labels", "ids", "mask")
@@ -46,9 +46,9 @@ def predict(fn: Callable[[Any], Any], batches: Iterable[Any], writer: Prediction
 
 def _check_goes_on(writer: PredictionWriter, columns: Mapping[str, Any], mask: Any) -> None:
     """Without ids, a resumed evaluation that starts over would store its first rows twice."""
-    _, rows = checked_batch(columns, mask, writer._table.types, str(writer._store))
+    _, rows = writer._checked(columns, mask)
     if size := min(length(rows), writer.rows):
-        stored = writer._stored(np.arange(size))
+        stored = writer._appender.stored(np.arange(size))
         if not any(differing(stored[name], rows[name][:size]).any() for name in rows):
             raise CheckpointError(
                 f"{writer._store} has {writer.rows:,} rows already, and the batches start from the "

@@ -48,6 +48,13 @@ class Store:
     def drafts(self) -> list[Commit]:
         return [found for found in drafts.unfinished(self.root) if step_of(found) == self.step]
 
+    def resumable(self) -> Iterator[tuple[Commit, Any]]:
+        """Yields the flushed drafts since the last result, newest first, each with its `share`."""
+        done = max((result.order for result in self.results()), default=0)
+        for found in reversed(self.drafts()):
+            if found.order > done and (found.folder / drafts.PROGRESS).exists():
+                yield found, manifest.Manifest(found.folder, drafts.PROGRESS).summary.get("share")
+
     def newest(self) -> Commit | None:
         """Returns the result to read, or None if that is the pickle."""
         found = self.results() or (commit.commits(self.root) if self.step is None else [])

@@ -4,8 +4,9 @@ import bisect
 import contextlib
 import dataclasses
 import functools
+import itertools
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from jaxckpt._errors import CorruptError
 from jaxckpt._formats import arrow
 from jaxckpt._formats.arrow import ColumnType, Rows
 from jaxckpt._formats.parsing import parsing
-from jaxckpt._storage.checksums import FileSum, SummingWriter, check_size, digest
+from jaxckpt._storage.checksums import FileSum, SummingWriter, check_sizes, digest
 from jaxckpt._storage.location import ABSENT, Buffer, Location, Reader
 from jaxckpt._storage.manifest import Contents, Manifest
 from jaxckpt._tree.dtypes import HostArray, aligned_empty
@@ -54,8 +55,7 @@ class Table:
             chunks = [Chunk(*entry) for entry in contents.layout["batches"]]
             if any(chunk.offset + chunk.size > contents.files[chunk.file].size for chunk in chunks):
                 raise ValueError("a batch lies outside its file")
-        for name, expected in contents.files.items():
-            check_size(folder / name, expected)
+        check_sizes(folder, contents.files)
         return Table(folder, types, contents.files, chunks)
 
     def contents(self) -> Contents:
@@ -91,6 +91,11 @@ class Table:
             with parsing(file, "Arrow file"):
                 self._last = last = chunk, arrow.read_batch(data, self.schema)
         return last[1]
+
+    def batches(self) -> Iterator[Rows]:
+        """Yields all rows, a record batch at a time."""
+        for start, end in itertools.pairwise([0, *(chunk.end_row for chunk in self.chunks)]):
+            yield self.read(list(self.types), range(start, end))
 
     def read(self, names: Sequence[str], rows: range | HostArray) -> Rows:
         """Returns new arrays with these rows, which are in ascending order."""

@@ -1,0 +1,112 @@
+"""The type handlers that Orbax is given. Importing this imports Orbax.
+
+Orbax's own take live JAX arrays, give no access to the bytes that they write, and lock files. These
+write the same format from a snapshot on the host.
+"""
+
+import asyncio
+import dataclasses
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import tensorstore
+from orbax.checkpoint import type_handlers
+
+from jaxckpt._backends.orbax_chunks import Incoming, Outgoing
+from jaxckpt._tree.shards import Shards
+
+_CHUNKS_IN_FLIGHT = 8
+
+
+@dataclasses.dataclass
+class ReadInto(type_handlers.RestoreArgs):  # type: ignore[misc]
+    array: Incoming | None = None
+
+
+class Arrays(type_handlers.NumpyHandler):  # type: ignore[misc]
+    """Stock Orbax takes these for NumPy arrays, and restores them to any sharding."""
+
+    def __init__(self, context: Any, process: int) -> None:
+        super().__init__()
+        self._context, self._process = context, process
+
+    async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any) -> list[Any]:
+        transaction = tensorstore.Transaction(atomic=True)
+        # Each process has a store of its own. The first one's describes every array.
+        mode: Any = {"create": True} if self._process == 0 else {"assume_metadata": True}
+
+        async def write(array: Outgoing, info: Any) -> None:
+            spec = type_handlers.get_json_tspec_write(
+                info, True, array.value.shape, array.chunk, array.value.dtype, self._process
+            )
+            store = await tensorstore.open(
+                spec, open=True, context=self._context, transaction=transaction, **mode
+            )
+            for pending in array.write(store):
+                await pending
+
+        await asyncio.gather(*map(write, values, infos))
+        await transaction.commit_async()
+        return []
+
+    async def deserialize(self, infos: Sequence[Any], args: Sequence[ReadInto]) -> list[None]:
+        specs = [type_handlers.get_json_tspec_read(info, True) for info in infos]
+        stores = await asyncio.gather(
+            *(tensorstore.open(spec, open=True, context=self._context) for spec in specs)
+        )
+        reads = (
+            (arg.array, store, cell)
+            for arg, store in zip(args, stores, strict=True)
+            if arg.array is not None
+            for cell in arg.array.cells()
+        )
+
+        async def work() -> None:
+            try:
+                for array, store, cell in reads:
+                    await array.read(store, *cell)
+            finally:
+                reads.close()
+
+        workers = [work() for _ in range(_CHUNKS_IN_FLIGHT)]
+        for outcome in await asyncio.gather(*workers, return_exceptions=True):
+            if outcome is not None:
+                raise outcome
+        return [None] * len(infos)
+
+
+class _Scalars(Arrays):
+    def typestr(self) -> str:
+        return "scalar"
+
+    async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any) -> list[Any]:
+        if self._process:
+            return []
+        arrays = [Outgoing.of(Shards.of(np.asarray(value)), divide=False) for value in values]
+        return await super().serialize(arrays, infos, args)
+
+
+class _Strings(type_handlers.StringHandler):  # type: ignore[misc]
+    def __init__(self, process: int) -> None:
+        super().__init__()
+        self._process = process
+
+    async def serialize(self, values: Sequence[str], infos: Sequence[Any], args: Any) -> list[Any]:
+        if self._process == 0:
+            strings = {info.name: value for info, value in zip(infos, values, strict=True)}
+            (infos[0].parent_dir / "_strings.json").write_text(json.dumps(strings))
+        return []
+
+
+def registry(context: Any, process: int) -> Any:
+    scalars = _Scalars(context, process)
+    return type_handlers.create_type_handler_registry(
+        (Outgoing, Arrays(context, process)),
+        (jax.Array, type_handlers.ArrayHandler()),  # Never used, but Orbax warns without one.
+        (int, scalars),
+        (float, scalars),
+        (str, _Strings(process)),
+    )

@@ -1,0 +1,125 @@
+"""The fsspec file system behind a URL: connecting to it, trying again, and wording its errors."""
+
+import dataclasses
+import errno
+import logging
+import os
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from jaxckpt._errors import CheckpointError
+
+_T = TypeVar("_T")
+_LOG = logging.getLogger("jaxckpt")
+
+_EXTRAS = {"s3": ("s3", "s3fs"), "gs": ("gcs", "gcsfs")}
+# These have no folders, and show a file only once it is whole.
+_OBJECT_STORES = ("s3", "gs", "az", "abfs", "abfss")
+_WAITS = (0.5, 1, 2, 4, 8, 16)
+# The clients retry by themselves, so one of our attempts may take this long too.
+_PATIENCE_SECONDS = 30
+_LASTING = (FileNotFoundError, NotADirectoryError, IsADirectoryError, FileExistsError)
+_CODES = dict(zip(_LASTING, (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST), strict=True))
+
+
+@dataclasses.dataclass(eq=False)
+class Server:
+    """It connects when it is first used."""
+
+    protocol: str
+    url: str
+    _connection: tuple[int, Any, str] | None = None
+    _gave_up_at: float | None = None
+
+    @staticmethod
+    def of(protocol: str, url: str) -> "Server":
+        import fsspec
+
+        if protocol == "hf":
+            raise CheckpointError(f"{url} is a Hub id, which only load and the converters take.")
+        if protocol not in fsspec.available_protocols() and protocol not in fsspec.registry:
+            raise CheckpointError(f"{url} is a URL of a kind that fsspec does not know.")
+        return Server(protocol, url)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Server, (self.protocol, self.url)
+
+    @property
+    def is_object_store(self) -> bool:
+        return self.protocol in _OBJECT_STORES
+
+    def _connect(self) -> tuple[Any, str]:
+        """Returns the file system, and what a URL has in front of a path in it."""
+        import fsspec
+
+        if self._connection is None or self._connection[0] != os.getpid():
+            try:
+                # Another process may commit or delete at any time.
+                fs, path = fsspec.url_to_fs(self.url, use_listings_cache=False)
+            except ImportError as error:
+                if self.protocol not in _EXTRAS:
+                    raise CheckpointError(f"Cannot use {self.url}: {error}") from error
+                extra, package = _EXTRAS[self.protocol]
+                raise CheckpointError(
+                    f'{self.url} needs the "{extra}" extra of jaxckpt: pip install {package}'
+                ) from error
+            self._connection = os.getpid(), fs, self.url.removesuffix(path.lstrip("/"))
+        return self._connection[1:]
+
+    def path_of(self, url: str) -> str:
+        fs, start = self._connect()
+        return str(fs.root_marker + url.removeprefix(start))
+
+    def remove_folder(self, fs: Any, path: str) -> None:
+        """Removes a folder that has no files. To an object store, that is a name with a slash."""
+        if self.is_object_store:
+            fs.rm_file(f"{path}/")
+        else:
+            fs.rmdir(path)
+
+    def call(self, url: str, action: Callable[[Any, str], _T]) -> _T:
+        """Returns `action(fs, path)`, which is run again after an error that may pass."""
+        started = time.monotonic()
+        # Clearing up after a failure must not take as long again for each file.
+        is_down = self._gave_up_at is not None and started - self._gave_up_at < _PATIENCE_SECONDS
+        waits = iter(() if is_down else _WAITS)
+        while True:
+            try:
+                result = action(self._connect()[0], self.path_of(url))
+            except (CheckpointError, MemoryError):
+                raise
+            except Exception as error:
+                failure = _as_os_error(error, url)
+                if not _may_pass(error, failure):
+                    raise failure from error
+                if (wait := next(waits, None)) is None or (
+                    time.monotonic() - started > _PATIENCE_SECONDS
+                ):
+                    self._gave_up_at = time.monotonic()
+                    raise failure from error
+                _LOG.warning("Trying again in %g s after: %s", wait, failure)
+                time.sleep(wait)
+            else:
+                self._gave_up_at = None
+                return result
+
+
+def _as_os_error(error: Exception, url: str) -> OSError:
+    """The clients raise errors of their own, and leave out the path."""
+    code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), None)
+    is_refused = getattr(error, "code", None) in (401, 403) or str(error).startswith("Forbidden")
+    if isinstance(error, PermissionError) or is_refused or "Credentials" in type(error).__name__:
+        code = errno.EACCES
+    if code is None and isinstance(error, OSError) and error.errno:
+        code = error.errno
+    text = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    return OSError(code or errno.EIO, text, url)
+
+
+def _may_pass(error: Exception, failure: OSError) -> bool:
+    is_misuse = isinstance(error, ValueError | TypeError | NotImplementedError)
+    lasting = (errno.EINVAL, errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.ENOTEMPTY)
+    return not (
+        is_misuse or isinstance(failure, (*_LASTING, PermissionError)) or failure.errno in lasting
+    )
