@@ -1,7 +1,10 @@
 import os
+import shutil
+import sys
 
 import hypothesis
 import pytest
+import shim
 
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
 
@@ -19,3 +22,12 @@ def backend(request):
 def run(tmp_path):
     """A path for a run, which does not exist yet."""
     return tmp_path / "run"
+
+
+@pytest.fixture(scope="session")
+def shimmed(tmp_path_factory):
+    """The environment for a child process that can use `shim.watching`."""
+    if sys.platform != "linux" or not shutil.which("cc"):
+        pytest.skip("intercepting file operations needs Linux and a C compiler")
+    env = shim.environment(tmp_path_factory.mktemp("shim"))
+    return env | {"PYTHONPATH": os.path.dirname(shim.__file__)}

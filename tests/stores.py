@@ -10,9 +10,24 @@ import time
 import urllib.request
 
 from cluster import free_port
+from helpers import python_command
 
 WEED = os.environ.get("WEED") or shutil.which("weed")
 BUCKET = "runs"
+
+# TensorStore needs the header in which Google's server gives an object's generation.
+EMULATOR = """
+    import runpy
+    from gcp_storage_emulator.handlers import objects
+    plain = objects.download
+    def download(request, response, storage, *args, **kwargs):
+        plain(request, response, storage, *args, **kwargs)
+        if response.status < 300:
+            found = storage.get_file_obj(request.params["bucket_name"], request.params["object_id"])
+            response["x-goog-generation"] = found["generation"]
+    objects.download = download
+    runpy.run_module("gcp_storage_emulator", run_name="__main__")
+"""
 
 
 def _without_credentials():
@@ -106,7 +121,7 @@ class S3:
 
 
 @contextlib.contextmanager
-def gcs(python, folder):
+def gcs(folder):
     """Yields the environment for a client of an emulator, with every credential look-up off."""
     url = f"http://127.0.0.1:{(port := free_port())}"
     env = _without_credentials() | {
@@ -123,7 +138,7 @@ def gcs(python, folder):
         "GCE_METADATA_ROOT": f"127.0.0.1:{port}",
         "EPATH_USE_TF": "false",
     }
-    command = [python, "-m", "gcp_storage_emulator", "start", "--host=127.0.0.1", f"--port={port}"]
+    command = python_command(EMULATOR, "start", "--host=127.0.0.1", f"--port={port}")
     with open(folder / "log", "w") as log:
         server = subprocess.Popen(
             [*command, "--in-memory", f"--default-bucket={BUCKET}"],

@@ -7,7 +7,7 @@ write the same format from a snapshot on the host.
 import asyncio
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Awaitable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -21,6 +21,15 @@ from jaxckpt._tree.shards import Shards
 _CHUNKS_IN_FLIGHT = 8
 
 
+async def _all(pending: Iterable[Awaitable[Any]]) -> list[Any]:
+    """Like `asyncio.gather`, but nothing is still under way when it raises."""
+    outcomes = await asyncio.gather(*pending, return_exceptions=True)
+    for outcome in outcomes:
+        if isinstance(outcome, BaseException):
+            raise outcome
+    return outcomes
+
+
 @dataclasses.dataclass
 class ReadInto(type_handlers.RestoreArgs):  # type: ignore[misc]
     array: Incoming | None = None
@@ -29,9 +38,9 @@ class ReadInto(type_handlers.RestoreArgs):  # type: ignore[misc]
 class Arrays(type_handlers.NumpyHandler):  # type: ignore[misc]
     """Stock Orbax takes these for NumPy arrays, and restores them to any sharding."""
 
-    def __init__(self, context: Any, process: int) -> None:
+    def __init__(self, context: Any, process: int, turn: asyncio.Lock) -> None:
         super().__init__()
-        self._context, self._process = context, process
+        self._context, self._process, self._turn = context, process, turn
 
     async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any) -> list[Any]:
         transaction = tensorstore.Transaction(atomic=True)
@@ -48,15 +57,17 @@ class Arrays(type_handlers.NumpyHandler):  # type: ignore[misc]
             for pending in array.write(store):
                 await pending
 
-        await asyncio.gather(*map(write, values, infos))
+        # With no file locks, two handlers' commits must not overlap. After a failure the other
+        # must not start at all, since Orbax closes the event loop at once.
+        await self._turn.acquire()
+        await _all(map(write, values, infos))
         await transaction.commit_async()
+        self._turn.release()
         return []
 
     async def deserialize(self, infos: Sequence[Any], args: Sequence[ReadInto]) -> list[None]:
         specs = [type_handlers.get_json_tspec_read(info, True) for info in infos]
-        stores = await asyncio.gather(
-            *(tensorstore.open(spec, open=True, context=self._context) for spec in specs)
-        )
+        stores = await _all(tensorstore.open(s, open=True, context=self._context) for s in specs)
         reads = (
             (arg.array, store, cell)
             for arg, store in zip(args, stores, strict=True)
@@ -71,10 +82,7 @@ class Arrays(type_handlers.NumpyHandler):  # type: ignore[misc]
             finally:
                 reads.close()
 
-        workers = [work() for _ in range(_CHUNKS_IN_FLIGHT)]
-        for outcome in await asyncio.gather(*workers, return_exceptions=True):
-            if outcome is not None:
-                raise outcome
+        await _all(work() for _ in range(_CHUNKS_IN_FLIGHT))
         return [None] * len(infos)
 
 
@@ -102,9 +110,10 @@ class _Strings(type_handlers.StringHandler):  # type: ignore[misc]
 
 
 def registry(context: Any, process: int) -> Any:
-    scalars = _Scalars(context, process)
+    turn = asyncio.Lock()
+    scalars = _Scalars(context, process, turn)
     return type_handlers.create_type_handler_registry(
-        (Outgoing, Arrays(context, process)),
+        (Outgoing, Arrays(context, process, turn)),
         (jax.Array, type_handlers.ArrayHandler()),  # Never used, but Orbax warns without one.
         (int, scalars),
         (float, scalars),

@@ -201,8 +201,7 @@ class Checkpoint:
         self._unread = set()
 
         def finish() -> None:
-            write()
-            self._slips.committed()
+            self._slips.committed(write())
 
         if wait:
             finish()

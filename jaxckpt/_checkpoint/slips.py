@@ -1,5 +1,6 @@
 """Warnings for saves that are allowed, but are probably not what the user meant."""
 
+import logging
 import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -11,6 +12,8 @@ from jaxckpt._checkpoint.saves import FourFiles, ManagerStep, Save, Summary
 from jaxckpt._errors import choices, warn
 from jaxckpt._storage.location import Location
 
+_LOG = logging.getLogger("jaxckpt")
+
 
 class Slips:
     """What one `Checkpoint` remembers of its own restores and saves."""
@@ -20,18 +23,19 @@ class Slips:
         self._owns_run = False
         self._last: tuple[int, list[weakref.ref[Any]]] | None = None
         self._checked: tuple[int, list[weakref.ref[Any]]] | None = None
-        self._told_of_metric = False
+        self._told_of_metric = self._told_of_rival = False
+        self._own_folder: Location | None = None
 
     def restored(self) -> None:
-        self._owns_run, self._last = True, None
+        self._owns_run, self._last, self._own_folder = True, None, None
 
     def forget_last(self) -> None:
         """The next save is one that the loop did not choose to make."""
         self._last = None
 
-    def committed(self) -> None:
+    def committed(self, folder: Location) -> None:
         """Records that the save last checked was stored. Trying a failed one again is no slip."""
-        self._owns_run, self._last = True, self._checked
+        self._owns_run, self._last, self._own_folder = True, self._checked, folder
 
     def check_repeat(self, number: int, arrays: Iterable[Any]) -> None:
         # NumPy's scalars take no weak reference.
@@ -53,6 +57,13 @@ class Slips:
         latest, summary = list(saves.items())[-1]
         names = {save.folder.name for save in saves}
         protected = tuple(name for name in summary.protected if name in names)
+        if self._own_folder not in (None, latest.folder) and not self._told_of_rival:
+            self._told_of_rival = True
+            _LOG.warning(
+                "Another job has saved to %s since this one did. They share one retention policy, "
+                "and a restore takes whichever saved last. Give each a folder of its own.",
+                self._root,
+            )
         if isinstance(latest, FourFiles):
             warn(
                 f"New saves go into subfolders of {self._root}, and the four files at its root "

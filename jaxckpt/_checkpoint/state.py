@@ -92,7 +92,7 @@ def fields_to_read(only: str | Collection[str] | None) -> tuple[str, ...]:
 def fetch_fields(
     source: Source, template: State, dtypes: Dtypes, device: Device
 ) -> Callable[[], dict[str, Any]]:
-    """As `Source.fetch`, for the fields that it holds, each fitted to the template's if that is set."""
+    """As `Source.fetch`, for its fields, each fitted to the template's if that is set."""
     assert isinstance(source.root, Branch)
     fitting = Fitting(dtypes, source.loose)
     wanted = fields_of(template)

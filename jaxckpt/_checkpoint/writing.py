@@ -38,8 +38,10 @@ class PendingSave:
     keep: Keep | None = None
     protected: tuple[str, ...] = ()
 
-    def begin(self, team: Team, prune: Callable[[], None]) -> Callable[[], None]:
+    def begin(self, team: Team, prune: Callable[[], None]) -> Callable[[], Location]:
         """Does what must be done in the caller's thread, and returns the rest of the work.
+
+        That gives the new folder.
 
         Args:
             prune: Called in the first process, once the save is durable.
@@ -52,10 +54,12 @@ class PendingSave:
             contents = backend_named(self.backend).write(folder, self.items, self.data)
             return self.summary(), contents
 
-        def run() -> None:
+        def run() -> Location:
             started = time.monotonic()
-            self.log(commit.publish(self.root, self.unit, self.number, write).folder, started)
+            folder = commit.publish(self.root, self.unit, self.number, write).folder
+            self.log(folder, started)
             prune()
+            return folder
 
         return run
 
@@ -111,7 +115,7 @@ class _JointSave:
         folder = save.root / team.lead("naming a save", open_draft)
         return _JointSave(save, team, folder, drafts[0] if drafts else None, prune)
 
-    def run(self) -> None:
+    def run(self) -> Location:
         started, failure = time.monotonic(), None
         try:
             self._write_share()
@@ -139,6 +143,7 @@ class _JointSave:
             raise CheckpointError(
                 f"{self.folder} was not committed: another process failed, and reports why."
             )
+        return self.folder
 
     def _report(self, process: int) -> Location:
         return self.folder / f"process_{process}.json"

@@ -140,9 +140,9 @@ class _Item:
         import tensorstore
 
         with plain_path(self._folder) as path:
-            store: dict[str, Any] = {"driver": "file", "path": f"{path}/{name}"}
+            store = _store_at(f"{path}/{name}")
             if self.ocdbt:
-                base = {"driver": "file", "path": f"{path}/"}
+                base = _store_at(f"{path}/")
                 store = {
                     "driver": "ocdbt",
                     "base": base,
@@ -163,6 +163,13 @@ class _Item:
                 cause = str(error).partition(" [")[0]
                 damage = CorruptError(f"{name} in {self._folder} cannot be read: {cause}")
                 raise os_error(error, self._folder) or damage from error
+
+
+def _store_at(path: str) -> dict[str, Any]:
+    if not path.startswith("gs://"):
+        return {"driver": "file", "path": path}
+    bucket, _, within = path.removeprefix("gs://").partition("/")
+    return {"driver": "gcs", "bucket": bucket, "path": within}
 
 
 def _read(store: Any) -> HostArray:

@@ -168,6 +168,11 @@ class Marker:
             self.file.remove()
             _markers_in_use.pop(self.file.name, None)
 
+    def remove_if_settled(self) -> None:
+        """If remains could not be erased, their marker has to stay, for `sweep` to find."""
+        if (self.folder / manifest.NAME).exists() or not self.folder.is_listed():
+            self.remove()
+
     def is_running_elsewhere(self) -> bool:
         """Whether another process on this machine has it."""
         if self.machine != _machine() or self.pid in (0, os.getpid()):
@@ -212,10 +217,8 @@ def _marked(folder: Location) -> Iterator[None]:
         yield
     finally:
         _markers_in_use.pop(marker.file.name, None)
-        # If remains could not be erased, their marker has to stay, for `sweep` to find.
         with contextlib.suppress(OSError):
-            if (folder / manifest.NAME).exists() or not folder.exists():
-                marker.remove()
+            marker.remove_if_settled()
 
 
 def sweep(root: Location, only: Collection[Location] | None = None) -> None:
@@ -229,7 +232,7 @@ def sweep(root: Location, only: Collection[Location] | None = None) -> None:
             if all(other.is_abandoned() for other in found if other.folder == marker.folder):
                 if not record.exists():
                     erase(marker.folder)
-                marker.remove()
+                marker.remove_if_settled()
 
 
 def _machine() -> str:

@@ -67,7 +67,7 @@ class Draft:
         with contextlib.suppress(OSError):
             if self.marker.is_held():
                 commit.erase(self.commit.folder)
-                self.marker.remove()
+                self.marker.remove_if_settled()
         self.abandon()
 
     def abandon(self) -> None:

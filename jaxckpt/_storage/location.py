@@ -85,6 +85,10 @@ class Location:
     def exists(self) -> bool:
         return self._stat() is not None
 
+    def is_listed(self) -> bool:
+        """Whether its folder shows it. Some object stores go on showing a folder with no files."""
+        return self.exists()
+
     def is_folder(self) -> bool:
         return self.exists() and os.path.isdir(self.path)
 

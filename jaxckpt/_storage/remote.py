@@ -64,6 +64,9 @@ class Remote(Location):
     def exists(self) -> bool:
         return self._info() is not None
 
+    def is_listed(self) -> bool:
+        return self.name in self.parent.names()
+
     def is_folder(self) -> bool:
         return (self._info() or {}).get("type") == "directory"
 
@@ -198,9 +201,8 @@ class Remote(Location):
         # Some stores go on listing a folder that has no files.
         folders = {name[:end] for name in files for end, c in enumerate(name) if c == "/"}
         for place in [*(self / name for name in sorted(folders, reverse=True)), self]:
-            if place.exists():
-                with contextlib.suppress(*ABSENT):
-                    place._call(self.server.remove_folder)
+            with contextlib.suppress(*ABSENT):
+                place._call(self.server.remove_folder)
 
     def _remove_file(self) -> None:
         with contextlib.suppress(*ABSENT):

@@ -1,0 +1,90 @@
+"""Several programs on one folder at once: two jobs by mistake, and an evaluator."""
+
+import logging
+import subprocess
+
+import numpy as np
+import pytest
+from helpers import assert_same, flip, python_command, save_steps, state_at
+
+import jaxckpt
+
+TRAIN = """
+    import warnings, jaxckpt, numpy as np
+    run, backend, first, last = sys.argv[1:]
+    warnings.filterwarnings("ignore", "Saving number")
+    ckpt = jaxckpt.Checkpoint(run, backend=backend, keep=jaxckpt.Keep(last=1))
+    if backend == "orbax":
+        import orbax.checkpoint
+    print(flush=True)
+    sys.stdin.readline()
+    for step in range(int(first), int(last)):
+        ckpt.save(jaxckpt.State([np.full(100_000, step)] * 3, step=step), wait=step % 2)
+    ckpt.wait()
+"""
+
+
+def started(*jobs):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    children = [subprocess.Popen(python_command(TRAIN, *job), text=True, **pipes) for job in jobs]
+    for child in children:
+        child.stdout.readline()
+    for child in children:
+        print(file=child.stdin, flush=True)
+    return children
+
+
+def test_two_jobs_and_an_evaluator_on_one_folder_never_meet_a_damaged_save(run, backend):
+    count = 150 if backend == "pickle" else 40
+    children = started((run, backend, 0, count), (run, backend, 1000, 1000 + count))
+    seen, ckpt = [], jaxckpt.Checkpoint(run)
+    while any(child.poll() is None for child in children):
+        for info, state in ckpt.follow(timeout=0.3, poll=0.001):
+            assert info.step == state.step
+            assert all(np.all(leaf == state.step) for leaf in state.params)
+            seen.append(state.step)
+            if len(seen) % 3 == 0:
+                jaxckpt.verify(run)
+                assert jaxckpt.load(run)["step"] is not None
+    errors = [child.communicate()[1] for child in children]
+    assert [child.returncode for child in children] == [0, 0], errors
+    assert "Could not delete" not in "".join(errors)
+    assert "Another job" in "".join(errors)
+    assert len(set(seen)) > 2
+    jaxckpt.verify(run)
+    save_steps(run, [5000])
+    assert len([path for path in run.iterdir() if "unfinished" in path.name]) == 0
+
+
+def test_follower_gets_the_latest_and_then_each_new_save_once(run, backend):
+    writer = save_steps(run, [1, 2], backend=backend, keep=jaxckpt.Keep(last=2))
+    follower = jaxckpt.Checkpoint(run)
+    saves = follower.follow(only=["params"], device="host", timeout=0)
+    info, first = next(saves)
+    assert (info.step, first.optimizer_state, type(first.params["w"])) == (2, None, np.ndarray)
+    for step in (3, 4, 5):
+        writer.save(state_at(step))
+    assert [state.step for _, state in (next(saves), next(saves))] == [4, 5]
+    writer.save(state_at(5, value=50))
+    assert [state.params["w"][0, 0] for _, state in saves] == [50]
+    assert first.step == 2
+    assert follower.state.params is None
+
+
+def test_follower_may_start_before_the_run_and_passes_over_damage(run):
+    saves = jaxckpt.Checkpoint(run).follow(timeout=0)
+    save_steps(run, [1, 2])
+    flip(next(run.glob("step_00000001*/params.pkl")), 20)
+    with pytest.warns(UserWarning, match=r"Passing over .*step 1.*checksum"):
+        ((_, state),) = saves
+    assert_same(state, state_at(2))
+
+
+def test_a_run_is_told_once_that_another_job_saves_into_it(run, caplog):
+    ours = save_steps(run, [1, 2])
+    assert not caplog.records
+    for step in (3, 5):
+        save_steps(run, [step])
+        ours.save(state_at(step + 1))
+    assert [record.levelno for record in caplog.records] == [logging.WARNING]
+    assert f"Another job has saved to {run}" in caplog.text
