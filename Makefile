@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint format bench bench-torch bench-convert bench-predictions zoo
+.PHONY: demo test lint format bench bench-sharded bench-torch bench-convert bench-predictions zoo
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/train.py --config=configs/digits.py $(ARGS)
@@ -22,6 +22,9 @@ format: $(VENV)/.has-lint
 
 bench: $(VENV)/.has-examples
 	$(BIN)/python benchmarks/checkpoints.py $(ARGS)
+
+bench-sharded: $(VENV)/.has-examples
+	$(BIN)/python benchmarks/sharded.py $(ARGS)
 
 bench-torch: $(VENV)/.has-test
 	$(BIN)/python benchmarks/torch_files.py $(ARGS)

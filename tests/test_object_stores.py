@@ -79,9 +79,7 @@ def proxy(server, interfere):
             if fault is None:
                 self.send_response_only(response.status)
                 kept = {k: v for k, v in response.getheaders() if k != "Transfer-Encoding"}
-                for header in (
-                    {"Content-Length": len(data)} | kept | {"Connection": "close"}
-                ).items():
+                for header in {"Content-Length": len(data), **kept, "Connection": "close"}.items():
                     self.send_header(*header)
                 self.end_headers()
                 self.wfile.write(data)

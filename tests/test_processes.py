@@ -87,17 +87,20 @@ def test_saves_by_two_and_by_one_restore_in_four_that_each_read_their_part(run, 
     job(code, run, tmp_path / "one", tmp_path / "pickle", tmp_path / "orbax", size=4, each=1)
 
 
-def test_all_fall_back_when_only_one_meets_damage(run, tmp_path):
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_all_fall_back_when_only_one_meets_damage(run, tmp_path, is_cut):
     # Process 1 has the run under a path of its own, and only that copy is damaged.
     damaged = shutil.copytree(run, tmp_path / "copy")
     largest = max(share_of(damaged, 3, 1), key=lambda file: file.stat().st_size)
-    for offset in range(100, largest.stat().st_size, 1000):
+    for offset in range(100, largest.stat().st_size // 2, 1000):
         flip(largest, offset)
+    if is_cut:
+        largest.write_bytes(b"short")
     code = """
         mesh = cluster.mesh_of(2, 2)
         ckpt = jaxckpt.Checkpoint(args[me])
         ckpt.state = like = cluster.sharded_state(0, mesh)
-        with pytest.raises(jaxckpt.CorruptError, match="copy.*fails its checksum"):
+        with pytest.raises(jaxckpt.CorruptError, match="copy.*(fails its checksum|be read)"):
             ckpt.restore(3)
         with pytest.warns(UserWarning, match=r"step 3\\) is damaged, so .*step 2\\) is used"):
             cluster.assert_restored(jaxckpt.load(args[me], like), 2, mesh)

@@ -95,22 +95,22 @@ def _synced(folder: Location, *names: str) -> dict[str, FileSum]:
 def read(folder: Location, contents: Contents, names: Collection[str], boxes: Boxes) -> Parts:
     orbax_calls.check_reachable(folder)
     is_whole = set(names) >= {name for name, node in contents.items.items() if arrays(node)}
+    is_alone = jax.process_count() == 1
+    if jax.process_index() == 0:
+        checksums.check_sizes(folder, contents.files)
     # The chunks' checksums cover the values, so a second pass is made only where it is cheap.
-    _check_files(
-        folder, contents, with_data=is_whole and folder.is_local and jax.process_count() == 1
-    )
+    _check_files(folder, contents, with_data=is_whole and is_alone and folder.is_local)
     try:
         return _restore(folder, contents, names, boxes)
-    except OSError:
-        raise
-    except Exception:
-        # If a file is damaged, that is the cause to report.
-        _check_files(folder, contents, with_data=True)
+    except (ValueError, RuntimeError, FileNotFoundError) as error:
+        # The damaged file is the cause to report, unless others would have to wait for the search.
+        _check_files(folder, contents, with_data=is_alone)
+        if not is_alone and (cause := orbax_calls.damage(error)):
+            raise CorruptError(f"{folder} cannot be read: {cause}") from error
         raise
 
 
 def _check_files(folder: Location, contents: Contents, *, with_data: bool) -> None:
-    checksums.check_sizes(folder, contents.files)
     names = [name for name in contents.files if with_data or "d" not in name.split("/")[:-1]]
     in_threads(
         [functools.partial(checksums.read_file, folder / n, contents.files[n]) for n in names]

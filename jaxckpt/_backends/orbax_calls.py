@@ -154,6 +154,12 @@ def os_error(error: Exception, folder: Location) -> OSError | None:
     return None
 
 
+def damage(error: Exception) -> str | None:
+    """Returns TensorStore's complaint, if it is about data that is missing or makes no sense."""
+    codes = ("DATA_LOSS", "NOT_FOUND", "OUT_OF_RANGE", "FAILED_PRECONDITION", "INVALID_ARGUMENT")
+    return str(error).partition(" [")[0] if str(error).startswith(codes) else None
+
+
 @contextlib.contextmanager
 def _revocable_path(folder: Location) -> Iterator[str]:
     """Yields a path to a new save's folder, which leads nowhere once the save has failed.
