@@ -27,6 +27,8 @@ from jaxckpt._tree.dtypes import HostArray, as_bytes
 from jaxckpt._tree.nodes import Array, Node, arrays, leaves, path_name
 from jaxckpt._tree.shards import Boxes, Parts, Shards, whole_box
 
+# Small arrays lie within the index, which is compressed.
+_MOST_INLINED = 1 << 30
 _NO_BYTES = checksums.digest(b"")
 
 
@@ -118,6 +120,9 @@ def _check_files(folder: Location, contents: Contents, *, with_data: bool) -> No
 
 
 def _restore(folder: Location, contents: Contents, names: Collection[str], boxes: Boxes) -> Parts:
+    wanted = sum(node.nbytes for name in names for node in arrays(contents.items[name]))
+    if wanted > sum(file.size for file in contents.files.values()) + _MOST_INLINED:
+        raise CorruptError(f"The manifest in {folder} has more data than its files do.")
     incoming = {}
     for name in names:
         found = [(p, n) for p, n in leaves(contents.items[name], (name,)) if isinstance(n, Array)]

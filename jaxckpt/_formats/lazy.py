@@ -2,7 +2,6 @@
 
 import functools
 import io
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,19 +12,6 @@ from jaxckpt._storage.location import Location, Reader
 from jaxckpt._storage.threads import in_threads, shares
 from jaxckpt._tree.dtypes import HostArray, aligned_empty, as_bytes, dtype_name
 from jaxckpt._tree.nodes import Array, ArrayKind
-
-_MAX_RANK = 64
-
-
-def checked_shape(shape: Any) -> tuple[int, ...]:
-    """Returns a shape from a file's header. Raises `ValueError` if no array can have it."""
-    if not isinstance(shape, list | tuple) or len(shape) > _MAX_RANK:
-        raise ValueError("an array's shape is not a short list of sizes")
-    if not all(type(size) is int and 0 <= size < 2**63 for size in shape):
-        raise ValueError("an array's shape has a size that is not a natural number")
-    if math.prod(size or 1 for size in shape) >= 2**56:
-        raise ValueError(f"an array has the impossible shape {tuple(shape)}")
-    return tuple(shape)
 
 
 def lazy_array(

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxckpt._formats.lazy import checked_shape
 from jaxckpt._formats.parsing import cut_short, parsing
 from jaxckpt._storage.location import Reader
-from jaxckpt._tree.dtypes import dtype_from_name
+from jaxckpt._tree.dtypes import checked_shape, dtype_from_name
 from jaxckpt._tree.nodes import MAX_DEPTH
 
 _ARRAY, _COMPLEX, _SCALAR, _TUPLE = 1, 2, 3, 4

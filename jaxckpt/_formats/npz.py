@@ -9,12 +9,19 @@ from typing import Any
 import numpy as np
 
 from jaxckpt._errors import CheckpointError
-from jaxckpt._formats.lazy import MemoryReader, checked_shape, fill_from, lazy_array
+from jaxckpt._formats.lazy import MemoryReader, fill_from, lazy_array
 from jaxckpt._formats.parsing import cut_short, parsing
 from jaxckpt._formats.pickles import read_pickle
 from jaxckpt._formats.zips import Archive, Member
 from jaxckpt._storage.location import Location, Reader
-from jaxckpt._tree.dtypes import EXTENDED, HostArray, aligned_empty, as_bytes, dtype_name
+from jaxckpt._tree.dtypes import (
+    EXTENDED,
+    HostArray,
+    aligned_empty,
+    as_bytes,
+    checked_shape,
+    dtype_name,
+)
 
 # NumPy itself refuses a longer header than 10,000 bytes.
 _HEADER_BYTES = 10_016

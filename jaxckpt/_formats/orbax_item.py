@@ -14,11 +14,11 @@ import numpy as np
 
 from jaxckpt._backends.orbax_calls import os_error, plain_path
 from jaxckpt._errors import CheckpointError, CorruptError
-from jaxckpt._formats.lazy import checked_shape, lazy_array
+from jaxckpt._formats.lazy import lazy_array
 from jaxckpt._formats.msgpack_file import read_msgpack
 from jaxckpt._formats.parsing import parsing, read_json
 from jaxckpt._storage.location import Location
-from jaxckpt._tree.dtypes import HostArray
+from jaxckpt._tree.dtypes import HostArray, checked_shape
 from jaxckpt._tree.nodes import MAX_DEPTH
 
 _EMPTY = {"None": None, "NamedTuple": None, "Dict": dict, "List": list, "Tuple": tuple}

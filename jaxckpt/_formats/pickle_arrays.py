@@ -12,10 +12,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxckpt._formats.lazy import checked_shape, lazy_array, read_array
+from jaxckpt._formats.lazy import lazy_array, read_array
 from jaxckpt._formats.pickle_parser import Blob, Call, Global, OldString
 from jaxckpt._formats.pickle_resolver import Resolver, Rule
-from jaxckpt._tree.dtypes import EXTENDED, HostArray, aligned_empty, as_bytes
+from jaxckpt._tree.dtypes import EXTENDED, HostArray, aligned_empty, as_bytes, checked_shape
 from jaxckpt._tree.flatten import flatten
 from jaxckpt._tree.nodes import Array
 
@@ -92,7 +92,7 @@ def _frombuffer(resolve: Resolver, call: Call) -> Any:
         return array
     # NumPy 2.3 and later store a permuted array as it lies in memory, with the order of its axes.
     axes = resolve(rest[0])
-    if sorted(axes) != list(range(len(array.shape))):
+    if not isinstance(axes, tuple | list) or sorted(axes) != list(range(len(array.shape))):
         raise ValueError("an array's axes are not a permutation")
     shape = tuple(array.shape[axis] for axis in axes)
     return dataclasses.replace(array, shape=shape, origin=lambda: array.origin().transpose(axes))

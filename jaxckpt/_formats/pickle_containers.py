@@ -50,7 +50,12 @@ def _default_dict(resolve: Resolver, call: Call) -> Any:
 
 
 def _set(cls: type, resolve: Resolver, call: Call) -> Any:
-    return cls(resolve.now(call.args[0] if call.args else call.appended))
+    # A range of a few bytes could stand for any number of items.
+    if not isinstance(
+        items := resolve.now(call.args[0] if call.args else call.appended), list | tuple
+    ):
+        raise ValueError("a set is made from something other than a list")
+    return cls(items)
 
 
 def _bytes(resolve: Resolver, call: Call) -> bytes:

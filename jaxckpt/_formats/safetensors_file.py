@@ -13,13 +13,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxckpt._errors import CheckpointError, CorruptError
-from jaxckpt._formats.lazy import checked_shape, lazy_array, read_array
+from jaxckpt._formats.lazy import lazy_array, read_array
 from jaxckpt._formats.parsing import check_header_size, cut_short, parsing
 from jaxckpt._formats.source import Source, read_origins
 from jaxckpt._storage.checksums import digest
 from jaxckpt._storage.location import Location, Reader
 from jaxckpt._tree import codec
-from jaxckpt._tree.dtypes import HostArray, as_bytes, dtype_from_name
+from jaxckpt._tree.dtypes import HostArray, as_bytes, checked_shape, dtype_from_name
 from jaxckpt._tree.nodes import Array, Branch, Data, Node, arrays, leaves, path_name
 
 _DTYPES = {

@@ -126,6 +126,7 @@ class TorchResolver(Resolver):
                 )
             return
         left_out = self(fields.get("_non_persistent_buffers_set", ()))
+        left_out = left_out if isinstance(left_out, set | list | tuple) else ()
         for group in ("_parameters", "_buffers"):
             for name, record in self.fields(fields[group]).items():
                 if record is not None and name not in left_out:

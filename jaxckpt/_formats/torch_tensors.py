@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxckpt._formats.lazy import checked_shape, lazy_array
-from jaxckpt._tree.dtypes import HostArray, aligned_empty, as_bytes
+from jaxckpt._formats.lazy import lazy_array
+from jaxckpt._tree.dtypes import HostArray, aligned_empty, as_bytes, checked_shape
 from jaxckpt._tree.nodes import Array
 
 # A stride of 0 lets a few bytes stand for a tensor of any size.

@@ -34,8 +34,8 @@ class Archive:
         self.entries = {
             entry.filename: entry
             for entry in self.zip.infolist()
-            # The Finder adds these when it packs a folder.
-            if not entry.is_dir() and not entry.filename.startswith("__MACOSX/")
+            # The Finder adds the second kind when it packs a folder.
+            if not entry.filename.endswith("/") and not entry.filename.startswith("__MACOSX/")
         }
 
     @contextlib.contextmanager

@@ -197,8 +197,13 @@ def mark(folder: Location, *, ownerless: bool = False) -> Marker:
     marker = Marker(folder, _machine(), 0 if ownerless else os.getpid())
     if not ownerless:
         _markers_in_use[marker.file.name] = marker
-    marker.file.touch()
-    folder.parent.sync()
+    try:
+        marker.file.touch()
+        folder.parent.sync()
+    except BaseException:
+        # The error's traceback keeps the object, and a notebook keeps the error.
+        marker.let_go()
+        raise
     return marker
 
 
@@ -216,7 +221,7 @@ def _marked(folder: Location) -> Iterator[None]:
         marker = mark(folder)
         yield
     finally:
-        _markers_in_use.pop(marker.file.name, None)
+        marker.let_go()
         with contextlib.suppress(OSError):
             marker.remove_if_settled()
 

@@ -28,7 +28,11 @@ class Draft:
         root.make_folder()
         named = commit.next_commit(root, unit, number)
         draft = Draft(named, commit.mark(named.folder))
-        named.folder.make_folder()
+        try:
+            named.folder.make_folder()
+        except BaseException:
+            draft.discard()
+            raise
         return draft
 
     @staticmethod
@@ -53,6 +57,7 @@ class Draft:
             with contextlib.suppress(OSError):
                 (self.commit.folder / PROGRESS).remove()
                 self.marker.remove()
+            self.abandon()
 
     def release(self) -> None:
         """Leaves the draft for anyone to resume, or clears it away if it has no progress."""
@@ -61,6 +66,7 @@ class Draft:
                 commit.mark(folder := self.commit.folder, ownerless=True)
                 self.marker.remove()
                 commit.sweep(folder.parent, [] if (folder / PROGRESS).exists() else [folder])
+        self.abandon()
 
     def discard(self) -> None:
         """Removes the draft. What cannot be removed keeps its marker, for a later sweep."""

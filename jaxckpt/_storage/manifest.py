@@ -94,9 +94,13 @@ class Manifest:
             data = json.loads(self._rest.removeprefix(_CONTENTS).removesuffix(b"}\n"))
             files = {name: FileSum(**file) for name, file in data["files"].items()}
             for name, file in files.items():
-                if {"", ".."} & set(name.split("/")) or len(file.blocks) != -(-file.size // BLOCK):
+                is_inside = not {"", ".", ".."} & set(name.split("/")) and name.isprintable()
+                is_sized = type(file.size) is int and isinstance(file.blocks, list)
+                if not is_inside or not is_sized or len(file.blocks) != -(-file.size // BLOCK):
                     raise ValueError(f"bad entry for the file {name!r}")
             items = {name: codec.decode(node) for name, node in data["items"].items()}
+            if not all(isinstance(entries, list) for entries in data["layout"].values()):
+                raise ValueError("bad layout")
             return Contents(items, files, data["layout"])
 
     @contextlib.contextmanager
@@ -104,5 +108,12 @@ class Manifest:
         """Reports as damage what goes wrong in making sense of the manifest's data."""
         try:
             yield
-        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        except (
+            ValueError,
+            TypeError,
+            LookupError,
+            AttributeError,
+            ArithmeticError,
+            RecursionError,
+        ) as error:
             raise CorruptError(f"{self._file} is not a valid manifest: {error!r}.") from error

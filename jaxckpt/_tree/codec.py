@@ -1,10 +1,13 @@
 """Nodes as JSON data. docs/format.md describes the encoding."""
 
+import functools
 import typing
 from typing import Any
 
+import jax
+
 from jaxckpt._tree.constants import decode_constant, encode_constant
-from jaxckpt._tree.dtypes import dtype_from_name
+from jaxckpt._tree.dtypes import checked_shape, dtype_from_name
 from jaxckpt._tree.nodes import MAX_DEPTH, Array, ArrayKind, Branch, BranchKind, Constant, Node
 
 _ARRAY_KINDS = frozenset(typing.get_args(ArrayKind))
@@ -29,18 +32,42 @@ def encode(node: Node) -> dict[str, Any]:
 
 
 def decode(data: Any, depth: int = 0) -> Node:
-    """The inverse of `encode`. Raises `ValueError`, `TypeError` or `KeyError` on other data."""
+    """The inverse of `encode`. What it returns can be built.
+
+    Raises `ValueError`, `TypeError`, `LookupError` or `AttributeError` on other data.
+    """
     kind = data["kind"]
+    if kind == "key":
+        shape, (dtype, words) = checked_shape(data["shape"]), _key_type(data["impl"])
+        checked_shape((*shape, words))
+        return Array(shape, dtype, kind, impl=data["impl"], words=words)
     if kind in _ARRAY_KINDS:
-        shape, words = tuple(data["shape"]), data.get("words", 0)
-        if not all(type(size) is int and size >= 0 for size in (*shape, words)):
-            raise ValueError(f"bad shape {shape}")
-        if kind != "key":
-            dtype_from_name(data["dtype"])
-        return Array(shape, data["dtype"], kind, "weak" in data, data.get("impl", ""), words)
+        dtype_from_name(data["dtype"])
+        return Array(checked_shape(data["shape"]), data["dtype"], kind, "weak" in data)
     if kind == "constant":
         return Constant(decode_constant(data["value"]))
     if kind not in _BRANCH_KINDS or depth > MAX_DEPTH:
         raise ValueError(f"bad node {kind!r} at depth {depth}")
     children = {decode_constant(key): decode(child, depth + 1) for key, child in data["items"]}
-    return Branch(kind, children, data.get("details"))
+    if len(children) != len(data["items"]):
+        raise ValueError("a container has one key twice")
+    if kind not in ("namedtuple", "variable"):
+        return Branch(kind, children)
+    details = data["details"]
+    names = ("module", "name", "base") if kind == "variable" else ("module", "name")
+    if not all(type(details[name]) is str and details[name].isprintable() for name in names):
+        raise ValueError(f"bad name for a {kind}")
+    if kind == "variable":
+        decode_constant([*details["metadata"].values()])
+        if list(children) != ["value"]:
+            raise ValueError("a variable has no value")
+    return Branch(kind, children, details)
+
+
+@functools.cache
+def _key_type(impl: str) -> tuple[str, int]:
+    """Returns the dtype of a generator's keys, and how many words each has."""
+    if not isinstance(impl, str):
+        raise TypeError(f"bad generator {impl!r}")
+    key = jax.eval_shape(lambda: jax.random.key(0, impl=impl))
+    return str(key.dtype), jax.eval_shape(jax.random.key_data, key).shape[-1]

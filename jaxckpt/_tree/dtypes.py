@@ -14,6 +14,7 @@ HostArray: TypeAlias = np.ndarray[Any, Any]
 _ALIGNMENT = 64
 # A large buffer that starts on a huge page is filled without hundreds of small page faults.
 _HUGE_PAGE = 2 << 20
+_MAX_RANK = 64
 _PLAIN_NAME = re.compile(r"bool|(u?int|float|complex)\d+|[<>|][biufcSUMm]\d+(\[\w+\])?")
 
 EXTENDED: dict[str, np.dtype[Any]] = {
@@ -47,6 +48,17 @@ def dtype_from_name(name: str) -> np.dtype[Any]:
     except (TypeError, OverflowError):
         pass
     raise ValueError(f"unknown dtype {name!r}")
+
+
+def checked_shape(shape: Any) -> tuple[int, ...]:
+    """Returns a shape from a file's header. Raises `ValueError` if no array can have it."""
+    if not isinstance(shape, list | tuple) or len(shape) > _MAX_RANK:
+        raise ValueError("an array's shape is not a short list of sizes")
+    if not all(type(size) is int and 0 <= size < 2**63 for size in shape):
+        raise ValueError("an array's shape has a size that is not a natural number")
+    if math.prod(size or 1 for size in shape) >= 2**56:
+        raise ValueError(f"an array has the impossible shape {tuple(shape)}")
+    return tuple(shape)
 
 
 def as_bytes(array: HostArray) -> HostArray:

@@ -6,11 +6,10 @@ import math
 from typing import Any
 
 from jaxckpt._errors import CheckpointError, CorruptError
-from jaxckpt._formats.lazy import checked_shape
 from jaxckpt._formats.parsing import check_header_size, parsing
 from jaxckpt._storage.checksums import digest
 from jaxckpt._tree.constants import decode_constant, encode_constant
-from jaxckpt._tree.dtypes import dtype_from_name
+from jaxckpt._tree.dtypes import checked_shape, dtype_from_name
 from jaxckpt._tree.nodes import path_name
 from jaxckpt.convert._plan import Part, Plan, Recipe, Spec
 from jaxckpt.convert._views import Steps, shape_after

@@ -81,7 +81,8 @@ class PredictionReader:
                 if store.newest() == found:
                     raise
                 continue
-            self.metadata: dict[str, Any] = from_record(record.summary["metadata"])
+            with record.parsing():
+                self.metadata: dict[str, Any] = dict(from_record(record.summary["metadata"]))
             self.path, self.step = found.folder.path, step_of(found)
             return
         self._table = _Pickled(store.pickle, trusted)

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import math
 import secrets
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from jaxckpt._formats.parsing import parsing
 from jaxckpt._storage.checksums import FileSum, SummingWriter, check_sizes, digest
 from jaxckpt._storage.location import ABSENT, Buffer, Location, Reader
 from jaxckpt._storage.manifest import Contents, Manifest
-from jaxckpt._tree.dtypes import HostArray, aligned_empty
+from jaxckpt._tree.dtypes import HostArray, aligned_empty, checked_shape
 from jaxckpt.evaluation._columns import Types, length
 
 _MOST_OPEN_FILES = 64
@@ -49,12 +50,11 @@ class Table:
         contents = manifest.contents()
         with manifest.parsing():
             types = {
-                name: ColumnType(dtype, tuple(shape), ragged)
+                name: ColumnType(dtype, checked_shape(shape), ragged is True)
                 for name, dtype, shape, ragged in contents.layout["columns"]
             }
             chunks = [Chunk(*entry) for entry in contents.layout["batches"]]
-            if any(chunk.offset + chunk.size > contents.files[chunk.file].size for chunk in chunks):
-                raise ValueError("a batch lies outside its file")
+            _check_layout(types, chunks, contents.files)
         check_sizes(folder, contents.files)
         return Table(folder, types, contents.files, chunks)
 
@@ -79,6 +79,10 @@ class Table:
         except ABSENT:
             raise CorruptError(f"{self.folder / name} is missing, or has been replaced.") from None
 
+    def _parsing(self, chunk: Chunk) -> contextlib.AbstractContextManager[None]:
+        # pyarrow raises `OSError` for bad data too, and here it reads only from memory.
+        return parsing(self.folder / chunk.file, "Arrow file", OSError, NotImplementedError)
+
     def _batch(self, chunk: Chunk) -> Any:
         if (last := self._last) is None or last[0] != chunk:
             file, data = self.folder / chunk.file, aligned_empty((chunk.size,), np.dtype("u1"))
@@ -88,7 +92,7 @@ class Table:
                 raise CorruptError(
                     f"{file} fails its checksum in bytes {chunk.offset:,} to {end:,}."
                 )
-            with parsing(file, "Arrow file"):
+            with self._parsing(chunk):
                 self._last = last = chunk, arrow.read_batch(data, self.schema)
         return last[1]
 
@@ -111,10 +115,30 @@ class Table:
                 within: Any = slice(wanted.start - first, wanted.stop - first, wanted.step)
             else:
                 within = wanted - first
-            for name in names:
-                result[name][done:end] = arrow.decode(self.types[name], batch.column(name))[within]
+            with self._parsing(chunk):
+                if len(batch) != chunk.end_row - first:
+                    raise ValueError("a batch has another number of rows than the manifest says")
+                for name in names:
+                    values = arrow.decode(self.types[name], batch.column(name))
+                    result[name][done:end] = values[within]
             done = end
         return result
+
+
+def _check_layout(types: Types, chunks: list[Chunk], files: dict[str, FileSum]) -> None:
+    if not all(isinstance(name, str) for name in types):
+        raise ValueError("a column has no name")
+    # A value takes at least a bit in the file, which bounds what a read allocates.
+    values = sum(math.prod(kind.empty(0).shape[1:]) for kind in types.values())
+    first = 0
+    for chunk in chunks:
+        if not all(type(n) is int and n >= 0 for n in (chunk.offset, chunk.size, chunk.end_row)):
+            raise ValueError("a batch has bad bounds")
+        if chunk.offset + chunk.size > files[chunk.file].size:
+            raise ValueError("a batch lies outside its file")
+        if not 0 < (chunk.end_row - first) * max(1, values) <= 8 * chunk.size:
+            raise ValueError("a batch has more rows than its bytes can hold")
+        first = chunk.end_row
 
 
 class PartWriter:

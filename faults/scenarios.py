@@ -1,0 +1,126 @@
+"""The writes that the operations campaign interrupts, and what must hold after each."""
+
+import contextlib
+import dataclasses
+import io
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+
+import jaxckpt
+from jaxckpt._cli import main as command
+
+OLD, NEW, NEXT = 1, 2, 3
+
+
+def values(version):
+    return np.random.default_rng(version).random(600)
+
+
+def version_of(array):
+    """Returns which version these values are, and raises if they are none."""
+    (version,) = [v for v in range(NEXT + 1) if np.array_equal(array, values(v))]
+    return version
+
+
+@dataclasses.dataclass(frozen=True)
+class Scenario:
+    """Each function takes the folder.
+
+    Attributes:
+        write: Also takes a version. After `NEXT`, the folder must be free of remains.
+        read: Returns the version that a user would get, or None if there is none.
+        first: The versions that are there before.
+        act: What is interrupted. By default, the write of `NEW`.
+    """
+
+    write: Callable
+    read: Callable
+    first: tuple[int, ...] = (OLD,)
+    act: Callable | None = None
+
+    def prepare(self, folder):
+        folder.mkdir()
+        for version in self.first:
+            self.write(folder, version)
+
+    def run(self, folder):
+        self.act(folder) if self.act else self.write(folder, NEW)
+
+    def check(self, folder, is_acknowledged):
+        before = self.first[-1] if self.first else None
+        # A fallback from damage warns, and nothing here may count as damage.
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            found = self.read(folder)
+            assert found in ((NEW,) if is_acknowledged else (before, NEW)), f"version {found}"
+            self.write(folder, NEXT)
+            assert self.read(folder) == NEXT
+        remains = [path.name for path in folder.rglob("*.unfinished-*")]
+        assert not remains, remains
+
+
+def run_scenarios(backend):
+    def saver(step_of, last):
+        def write(folder, version):
+            state = jaxckpt.State(values(version), {}, [values(version)], step=step_of(version))
+            keep = jaxckpt.Keep(last=last)
+            jaxckpt.Checkpoint(folder / "runs/a", backend=backend, keep=keep).save(state)
+
+        return write
+
+    def read(folder):
+        ckpt = jaxckpt.Checkpoint(folder / "runs/a")
+        with contextlib.suppress(jaxckpt.NotFoundError):
+            state = ckpt.restore()
+            jaxckpt.verify(ckpt.path)
+            assert np.array_equal(state.params, state.optimizer_state[0])
+            return version_of(state.params)
+
+    def prune(folder):
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            if command(["prune", str(folder / "runs/a"), "--last=1"]):
+                raise OSError("the command failed")
+
+    return {
+        f"first save, {backend}": Scenario(saver(int, 1), read, first=()),
+        f"save and retention, {backend}": Scenario(saver(int, 1), read),
+        f"replace a number, {backend}": Scenario(saver(lambda _: 5, 3), read),
+        f"prune, {backend}": Scenario(saver(int, None), read, (0, OLD, NEW), prune),
+        f"replace a tree, {backend}": tree_scenario("tree", backend),
+    }
+
+
+def tree_scenario(name, backend=None):
+    return Scenario(
+        lambda folder, v: jaxckpt.save(folder / name, {"w": values(v)}, backend=backend),
+        lambda folder: version_of(jaxckpt.load(folder / name)["w"]),
+    )
+
+
+def write_predictions(folder, version, **options):
+    with jaxckpt.PredictionWriter(folder, "eval", metadata={"v": version}, **options) as writer:
+        for rows in np.split(np.arange(600), 2)[writer.rows // 300 :]:
+            writer.append({"x": values(version)[rows]})
+            writer.flush()
+
+
+def read_predictions(folder):
+    version = version_of(jaxckpt.PredictionReader(folder, "eval").read()["x"])
+    jaxckpt.verify(folder)
+    if version == OLD:
+        write_predictions(folder, NEW, resume=True)
+        assert version_of(jaxckpt.PredictionReader(folder, "eval").read()["x"]) == NEW
+    return version
+
+
+SCENARIOS = {
+    **run_scenarios("pickle"),
+    **run_scenarios("orbax"),
+    "predictions, and their resume": Scenario(write_predictions, read_predictions),
+    "prediction pickle": Scenario(
+        lambda folder, version: jaxckpt.PickleWriter(folder, "eval").write(values(version)),
+        lambda folder: version_of(jaxckpt.PickleReader(folder, "eval").read()),
+    ),
+    "safetensors export": tree_scenario("tree.safetensors"),
+}
