@@ -39,7 +39,8 @@ def write(folder: Location, items: Mapping[str, Node], data: Parts) -> Contents:
         if name in ALWAYS_WRITTEN or not _is_unset(node):
             layout[name] = []
             pieces = functools.partial(_pieces, node, data, layout[name])
-            files[f"{name}.pkl"] = checksums.write_file(folder / f"{name}.pkl", pieces)
+            size = sum(array.nbytes for array in arrays(node))
+            files[f"{name}.pkl"] = checksums.write_file(folder / f"{name}.pkl", pieces, size)
     return Contents(dict(items), files, layout)
 
 

@@ -58,8 +58,8 @@ class SummingWriter:
         return FileSum(self.size, self._blocks + last)
 
 
-def write_file(file: Location, pieces: Callable[[], Iterable[Buffer]]) -> FileSum:
-    """Writes `pieces()` to a new file, syncs it, and returns its checksums."""
+def write_file(file: Location, pieces: Callable[[], Iterable[Buffer]], size: int) -> FileSum:
+    """Writes `pieces()`, about `size` bytes, to a new file, syncs it, and returns its checksums."""
 
     def fill(write: Callable[[Buffer], None]) -> FileSum:
         writer = SummingWriter(write)
@@ -67,7 +67,7 @@ def write_file(file: Location, pieces: Callable[[], Iterable[Buffer]]) -> FileSu
             writer.write(piece)
         return writer.sums()
 
-    return file.put(fill)
+    return file.put(fill, size)
 
 
 def sum_file(file: Location) -> FileSum:

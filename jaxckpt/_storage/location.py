@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, BinaryIO, ClassVar, TypeAlias, TypeVar
 
 from jaxckpt._errors import CheckpointError
+from jaxckpt._storage import appending
 
 _T = TypeVar("_T")
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -25,7 +26,6 @@ ABSENT = (FileNotFoundError, NotADirectoryError)
 ABANDONED_AFTER_SECONDS = 3600
 
 _WRITE_BUFFER = 1 << 20
-_WRITE_BACK = 8 << 20
 _MAX_BUFFERS_A_READ = 1024
 _CANNOT_SYNC_FOLDERS = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF)
 
@@ -140,30 +140,25 @@ class Location:
         """As `Reader.read_into`, for bytes whose checksum would show a change of file."""
         return self.open().read_into(offset, buffers)
 
-    def put(self, fill: Callable[[Callable[[Buffer], None]], _T]) -> _T:
-        """Like `create`, for a `fill` that can be run again if the first attempt fails."""
-        with self.create() as write:
+    def put(self, fill: Callable[[Callable[[Buffer], None]], _T], size: int = 0) -> _T:
+        """Like `create`, for a `fill` that can be run again if the first attempt fails.
+
+        Args:
+            size: About how much it writes. A large file may bypass the page cache.
+        """
+        with self._new_file() as file, appending.for_size(file, size) as write:
             return fill(write)
 
     @contextlib.contextmanager
     def create(self) -> Iterator[Callable[[Buffer], None]]:
         """Yields a function that appends to a new file, and syncs the file afterwards."""
+        with self._new_file() as file:
+            yield appending.cached(file)
+
+    @contextlib.contextmanager
+    def _new_file(self) -> Iterator[BinaryIO]:
         with _named_errors(self), open(self.path, "xb", buffering=_WRITE_BUFFER) as file:
-            written = started = 0
-
-            def write(data: Buffer) -> None:
-                nonlocal written, started
-                try:
-                    written += file.write(data)
-                except OSError as error:
-                    # The caller may hold this open across calls, outside the `with` above.
-                    error.filename = self.path
-                    raise
-                if written - started >= _WRITE_BACK:
-                    _start_write_back(file.fileno(), started, written - started)
-                    started = written
-
-            yield write
+            yield file
             file.flush()
             os.fsync(file.fileno())
 
@@ -275,11 +270,3 @@ def _named_errors(location: Location) -> Iterator[None]:
         if error.filename is None and error.errno is not None:
             error.filename = location.path
         raise
-
-
-def _start_write_back(descriptor: int, offset: int, length: int) -> None:
-    # Linux answers this advice by starting to write the dirty pages, which stay cached. The disk
-    # then works while we copy, instead of starting at the final sync.
-    if hasattr(os, "posix_fadvise"):
-        with contextlib.suppress(OSError):
-            os.posix_fadvise(descriptor, offset, length, os.POSIX_FADV_DONTNEED)

@@ -149,7 +149,7 @@ class Remote(Location):
     def open(self) -> Reader:
         return _RemoteReader(self)
 
-    def put(self, fill: Callable[[Callable[[Buffer], None]], _T]) -> _T:
+    def put(self, fill: Callable[[Callable[[Buffer], None]], _T], size: int = 0) -> _T:
         if self.server.is_object_store:
             return self._call(functools.partial(_upload, fill))
         partial = self.parent / f".{self.name[:50]}.{secrets.token_hex(4)}.partial"

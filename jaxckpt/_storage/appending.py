@@ -1,0 +1,160 @@
+"""Two ways to fill a new local file: through the page cache, and straight to the disk.
+
+Most of the time of a large buffered write goes into finding pages for the cache. Direct I/O needs
+none, and pushes no training data out of it.
+"""
+
+import collections
+import contextlib
+import errno
+import fcntl
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO, TypeAlias
+
+import numpy as np
+
+from jaxckpt._tree.dtypes import HostArray, aligned_empty
+
+Write: TypeAlias = Callable[[Any], None]
+
+_LEAST_DIRECT = 128 << 20
+_BUFFER = 8 << 20
+"""`aligned_empty` starts this size on a huge page, which the kernel passes on in one piece."""
+_IN_FLIGHT = 3
+_WRITE_BACK = 8 << 20
+_O_DIRECT = getattr(os, "O_DIRECT", 0)
+
+
+def cached(file: BinaryIO) -> Write:
+    """Returns a function that appends to `file`, and has the disk work while the caller copies."""
+    written = started = 0
+
+    def write(data: Any) -> None:
+        nonlocal written, started
+        try:
+            written += file.write(data)
+        except OSError as error:
+            error.filename = file.name
+            raise
+        if written - started >= _WRITE_BACK and hasattr(os, "posix_fadvise"):
+            # Linux answers this advice by starting to write the dirty pages, which stay cached.
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(file.fileno(), started, written - started, os.POSIX_FADV_DONTNEED)
+            started = written
+
+    return write
+
+
+@contextlib.contextmanager
+def for_size(file: BinaryIO, size: int) -> Iterator[Write]:
+    """Yields the faster way to write about `size` bytes to an empty file. The caller syncs it."""
+    # FUSE and network mounts have no device of their own, and some take writes only in order.
+    is_on_a_disk = os.major(os.fstat(file.fileno()).st_dev) != 0
+    if size < _LEAST_DIRECT or not is_on_a_disk or not _turn_direct_on(file.fileno()):
+        yield cached(file)
+        return
+    writer = _DirectWriter(file.fileno())
+    try:
+        yield writer.write
+        writer.finish()
+    finally:
+        writer.settle()
+
+
+def _turn_direct_on(descriptor: int) -> bool:
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, _O_DIRECT)
+    except OSError:
+        return False
+    return bool(_O_DIRECT)
+
+
+def _turn_direct_off(descriptor: int) -> None:
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
+
+
+def _write_at(descriptor: int, data: HostArray, offset: int) -> None:
+    while data.nbytes:
+        done = os.pwrite(descriptor, data.data, offset)
+        data, offset = data[done:], offset + done
+
+
+class _Transfer:
+    """One full buffer on its way to the disk, in a thread."""
+
+    def __init__(self, descriptor: int, buffer: HostArray, offset: int) -> None:
+        self._buffer, self._offset = buffer, offset
+        self._error: BaseException | None = None
+        self.done = threading.Event()
+        # After a Ctrl-C this may outlive the caller's descriptor, whose number would be reused.
+        self._descriptor = os.dup(descriptor)
+        try:
+            threading.Thread(target=self._run, name="jaxckpt-write").start()
+        except RuntimeError:  # There is no thread to be had, as when Python is exiting.
+            self._run()
+
+    def _run(self) -> None:
+        try:
+            self._write()
+        except BaseException as error:
+            self._error = error
+        finally:
+            self.done.set()
+
+    def _write(self) -> None:
+        try:
+            _write_at(self._descriptor, self._buffer, self._offset)
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+            # The file system took the flag and refuses the write, or a full disk cut it short.
+            _turn_direct_off(self._descriptor)
+            _write_at(self._descriptor, self._buffer, self._offset)
+        finally:
+            os.close(self._descriptor)
+
+    def result(self) -> HostArray:
+        """Returns the buffer, once it is free."""
+        self.done.wait()
+        if self._error is not None:
+            raise self._error
+        return self._buffer
+
+
+class _DirectWriter:
+    """Copies the bytes into aligned buffers, and writes several of those at once."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._transfers: collections.deque[_Transfer] = collections.deque()
+        self._buffer = _new_buffer()
+        self._offset = self._filled = 0
+
+    def write(self, data: Any) -> None:
+        rest = np.frombuffer(data, np.uint8)
+        while rest.size:
+            size = min(rest.size, _BUFFER - self._filled)
+            self._buffer[self._filled : self._filled + size] = rest[:size]
+            rest, self._filled = rest[size:], self._filled + size
+            if self._filled == _BUFFER:
+                self._transfers.append(_Transfer(self._descriptor, self._buffer, self._offset))
+                is_busy = len(self._transfers) > _IN_FLIGHT
+                self._buffer = self._transfers.popleft().result() if is_busy else _new_buffer()
+                self._offset, self._filled = self._offset + _BUFFER, 0
+
+    def finish(self) -> None:
+        for transfer in self._transfers:
+            transfer.result()
+        # Direct I/O takes whole sectors only.
+        _turn_direct_off(self._descriptor)
+        _write_at(self._descriptor, self._buffer[: self._filled], self._offset)
+
+    def settle(self) -> None:
+        for transfer in self._transfers:
+            transfer.done.wait()
+
+
+def _new_buffer() -> HostArray:
+    return aligned_empty((_BUFFER,), np.dtype(np.uint8))
