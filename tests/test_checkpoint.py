@@ -220,3 +220,16 @@ def test_import_loads_no_heavy_library_and_changes_no_global_state():
               & {"orbax", "flax", "optax", "torch", "pyarrow", "pandas", "matplotlib"})
     """
     assert python(code).stdout == "set()\n"
+
+
+def test_converter_and_the_rest_are_imported_on_first_use():
+    code = """
+        import jaxckpt
+        print([name for name in sys.modules
+               if name.startswith("jaxckpt.") and name[8] != "_"])
+        assert {"from_torch", "training"} <= set(dir(jaxckpt)) and not hasattr(jaxckpt, "freeze")
+        print(jaxckpt.training.freeze.__name__, jaxckpt.evaluation.plot_history.__name__)
+        from jaxckpt import *
+        assert all(globals()[name].__name__ == name for name in jaxckpt.__all__)
+    """
+    assert python(code).stdout == "[]\nfreeze plot_history\n"

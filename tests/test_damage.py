@@ -148,10 +148,17 @@ def test_newer_format_is_neither_skipped_nor_saved_over(run):
         (b'"float32"', b'"O"'),
         (b'"epoch.pkl"', b'"../epoch.pkl"'),
         (b'"layout"', b'"other"'),
+        (b'"layout":{"params":[', b'"layout":{"params":7,"x":['),
+        (b'"value":"save 1"', b'"value":["x"]'),
+        (b'"kind":"dict"', b'"kind":"variable"'),
+        (b'["b",', b'["w",'),
+        (b'"size":', b'"size":0.5,"x":'),
     ],
 )
-def test_manifest_that_makes_no_sense_is_damage(run, old, new):
-    rewrite_manifest(save_steps(run, [1]).history()[0].path, old, new)
+def test_manifest_that_makes_no_sense_is_damage(run, backend, old, new):
+    if old == b'"epoch.pkl"' and backend == "orbax":
+        old, new = b'"_METADATA"', b'"../_METADATA"'
+    rewrite_manifest(save_steps(run, [1], backend=backend).history()[0].path, old, new)
     with pytest.raises(jaxckpt.CorruptError):
         jaxckpt.load(run)
 

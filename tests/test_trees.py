@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
+import optax
 import pytest
 from flax.core import FrozenDict
 from helpers import assert_same, python
@@ -83,6 +84,23 @@ def test_arrays_that_span_checksum_blocks_come_back(run, backend):
     assert_same(jaxckpt.load(run), tree)
 
 
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.bool_, jnp.int4])
+def test_thousands_of_like_arrays_come_back_whatever_debugging_is_on(run, dtype):
+    """So many take a way of their own to the device."""
+    rng = np.random.default_rng(0)
+    noise = rng.integers(0, 256, (2051, 8), np.uint8)
+    values = noise.view(dtype) if jnp.issubdtype(dtype, jnp.floating) else (noise % 8).astype(dtype)
+    jaxckpt.save(run, tree := jax.device_put(list(values)))
+    with jax.debug_nans(), jax.disable_jit(), jax.transfer_guard_host_to_device("disallow"):
+        found = jaxckpt.load(run)
+    assert_same(found, tree)
+    assert not any(leaf.committed for leaf in found)
+    with jax.default_device(second := jax.devices()[1]):
+        assert {leaf.device for leaf in jaxckpt.load(run)} == {second}
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices(), "x")):
+        assert len({leaf.sharding for leaf in jaxckpt.load(run)}) == 1
+
+
 def test_64_bit_arrays_return_as_numpy_when_x64_is_off(run, backend):
     expected = np.array([1 + 2**-40])
     with jax.enable_x64():
@@ -143,22 +161,41 @@ def test_tree_that_contains_itself_is_refused(run):
         jaxckpt.save(run, tree)
 
 
-KEYS = st.text("a0./\\~%", max_size=3) | st.integers(-1, 1)
-ARRAYS = hnp.arrays(
-    st.sampled_from(["f4", "i4", "u1", "?"]), hnp.array_shapes(min_dims=0, min_side=0, max_side=3)
+TEXT_KEYS = st.text("a0./\\~%", max_size=3)
+KEYS = TEXT_KEYS | st.integers(-1, 1) | st.sampled_from([None, 0.5, b"a", ("a", 0), (), 2**70])
+SHAPES = hnp.array_shapes(min_dims=0, min_side=0, max_side=3)
+NUMPY_ARRAYS = hnp.arrays(hnp.scalar_dtypes() | hnp.unicode_string_dtypes(max_len=3), SHAPES)
+JAX_ARRAYS = st.builds(
+    lambda values, dtype: jnp.asarray(values.astype(dtype)),
+    hnp.arrays("i1", SHAPES),
+    st.sampled_from(["?", "u1", "i4", "f2", "f4", "c8", jnp.bfloat16, jnp.float8_e5m2, jnp.int4]),
+)
+LEAVES = st.one_of(
+    NUMPY_ARRAYS,
+    NUMPY_ARRAYS.map(np.transpose),
+    hnp.arrays("f4", SHAPES).map(jnp.asarray),
+    JAX_ARRAYS,
+    st.floats(width=32, allow_subnormal=False).map(jnp.asarray),
+    st.builds(jax.random.key, st.integers(0, 9), impl=st.sampled_from(["threefry2x32", "rbg"])),
+    st.none() | st.booleans() | st.integers() | st.floats() | st.complex_numbers(),
+    st.text() | st.binary(),
 )
 RANDOM_TREES = st.recursive(
-    ARRAYS | ARRAYS.map(jnp.asarray) | st.none() | st.integers() | st.floats() | st.text(),
+    LEAVES,
     lambda tree: (
         st.lists(tree, max_size=3)
         | st.lists(tree, max_size=3).map(tuple)
         | st.dictionaries(KEYS, tree, max_size=6)
+        | st.dictionaries(KEYS, tree, max_size=3).map(collections.OrderedDict)
+        | st.dictionaries(TEXT_KEYS, tree, max_size=3).map(FrozenDict)
+        | st.builds(Point, tree, tree)
+        | st.builds(optax.TraceState, tree)
     ),
     max_leaves=15,
 )
 
 
-@settings(max_examples=60)
+@settings(max_examples=100)
 @given(tree=st.dictionaries(KEYS, RANDOM_TREES, max_size=6) | RANDOM_TREES)
 def test_random_trees_come_back_exactly(backend, tree):
     with tempfile.TemporaryDirectory() as folder:

@@ -25,6 +25,8 @@ class Run:
         self.root = root
         self._trusted = trusted
         # Committed folders never change, so a long run need not read them again at each save.
+        self._commits: dict[str, commit.Commit] = {}
+        self._own: dict[str, Save] = {}
         self._summaries: dict[Save, Summary] = {}
         self._fits: dict[ManagerStep, bool] = {}
         self._damaged: set[str] = set()
@@ -35,17 +37,21 @@ class Run:
             raise CheckpointError(
                 f"{self.root} holds predictions. Read them with PredictionReader."
             )
-        saves: list[Save] = [OwnSave(c.folder, c) for c in commit.commits(self.root)]
+        names = self.root.names()
+        commits = commit.commits_among(self.root, names, self._commits)
+        own = {name: self._own.get(name) or OwnSave(c.folder, c) for name, c in commits.items()}
+        self._commits, self._own = commits, own
+        saves, others = list(own.values()), [name for name in names if name not in own]
         if commit.Commit.at(self.root) or manifest.is_in(self.root):
             return [OwnSave(self.root), *saves] if self.root.is_folder() else []
-        if FourFiles.are_in(self.root.names()):
+        if FourFiles.are_in(others):
             return [FourFiles(self.root, trusted=self._trusted), *saves]
-        return [*self._manager_steps(), *saves]
+        return [*self._manager_steps(others), *saves]
 
-    def _manager_steps(self) -> list[ManagerStep]:
+    def _manager_steps(self, names: list[str]) -> list[ManagerStep]:
         """Returns the steps of an Orbax manager in this folder, if they hold states."""
         try:
-            found = [step for step in steps_in(self.root) if step.place.is_folder()]
+            found = [step for step in steps_in(self.root, names) if step.place.is_folder()]
         except PermissionError:
             return []
         if len({step.prefix for step in found}) != 1:
@@ -178,12 +184,16 @@ class Run:
 
     def expired(self, keep: Keep, protected: Collection[str] = ()) -> list[Save]:
         """Returns the committed saves that neither `keep` nor `protected` spares."""
-        saves = {s.info.path: (save, s.info) for save, s in self.summaries().items() if save.commit}
-        infos = [info for save, info in saves.values() if save.folder.name not in protected]
-        # A save that failed a checksum must not take the place of a sound one.
-        paths = [info.path for info in expired(infos, keep) if info.path in self._damaged]
-        sound = [info for info in infos if info.path not in self._damaged]
-        return [saves[path][0] for path in paths + [info.path for info in expired(sound, keep)]]
+        summaries, spared = self.summaries(), {(self.root / name).path for name in protected}
+        saves = {save.folder.path: save for save in summaries if save.commit}
+        infos = [s.info for s in summaries.values() if s.info.path in saves]
+        infos = [info for info in infos if info.path not in spared]
+        found = expired(infos, keep)
+        if self._damaged:
+            # A save that failed a checksum must not take the place of a sound one.
+            sound = [info for info in infos if info.path not in self._damaged]
+            found = [info for info in found if info.path in self._damaged] + expired(sound, keep)
+        return [saves[info.path] for info in found]
 
     def prune(self, keep: Keep, protected: Collection[str] = ()) -> None:
         """Deletes the expired saves. The new save is durable, so a failure is only logged."""

@@ -50,6 +50,10 @@ class Save(abc.ABC):
     folder: Location
     commit: Commit | None = None
 
+    def __hash__(self) -> int:
+        # Each new save hashes all that are kept, and a hash of every field is much slower.
+        return hash(self.folder.path)
+
     @abc.abstractmethod
     def summary(self) -> Summary: ...
 

@@ -54,8 +54,9 @@ class Slips:
         """Warns of what this save does to those already there. Returns the ones to protect."""
         if not saves:
             return ()
-        latest, summary = list(saves.items())[-1]
-        names = {save.folder.name for save in saves}
+        latest = list(saves)[-1]
+        summary = saves[latest]
+        names = {save.folder.name for save in saves} if summary.protected else set()
         protected = tuple(name for name in summary.protected if name in names)
         if self._own_folder not in (None, latest.folder) and not self._told_of_rival:
             self._told_of_rival = True

@@ -143,6 +143,6 @@ def _values(
                 cast,
                 dataclasses.replace(node, dtype=dtype.name, origin=None),
             )
-    return assemble(root, data, Placing.of(root, targets)), [
+    return assemble(root, {**data}, Placing.of(root, targets)), [
         targets.get(node, node) for node in arrays(root)
     ]

@@ -64,7 +64,7 @@ class Source:
         processes, so they must first agree that none has met damage.
         """
         placing = Placing.of(root, targets, device)
-        data = self.read_parts(placing.boxes()) if self.read_parts else self.read()
+        data = dict(self.read_parts(placing.boxes()) if self.read_parts else self.read())
         return lambda: assemble(root, data, placing)
 
 

@@ -45,10 +45,10 @@ class Step:
         return metrics if file.is_file() and isinstance(metrics := read_json(file), dict) else {}
 
 
-def steps_in(root: Location) -> list[Step]:
-    """Returns the finished checkpoints in `root`, lowest number first."""
+def steps_in(root: Location, names: Collection[str] | None = None) -> list[Step]:
+    """Returns the finished checkpoints in `root`, or among these names, lowest number first."""
     steps = []
-    for name in root.names():
+    for name in root.names() if names is None else names:
         if (match := _NUMBERED.fullmatch(name)) and not commit.is_ours(name):
             place, (prefix, digits) = root / name, match.groups()
             # An empty or cut file of Flax's own name is a damaged checkpoint, not something else.

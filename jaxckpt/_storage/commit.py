@@ -18,7 +18,7 @@ import secrets
 import socket
 import time
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from jaxckpt._storage import manifest
 from jaxckpt._storage.checksums import check_sizes, digest
@@ -63,15 +63,21 @@ def is_ours(name: str) -> bool:
 
 def commits(root: Location) -> list[Commit]:
     """Returns the committed and the damaged folders in `root`, oldest first."""
-    names = root.names()
-    unfinished = {match["folder"] for match in map(_MARKER.fullmatch, names) if match}
-    found = [
-        commit
+    return list(commits_among(root, root.names(), {}).values())
+
+
+def commits_among(
+    root: Location, names: Collection[str], known: Mapping[str, Commit]
+) -> dict[str, Commit]:
+    """As `commits`, by name and from a listing. Those of an earlier result are not parsed again."""
+    unfinished = {marker.folder.name for marker in _markers_among(root, names)}
+    found = {
+        name: commit
         for name in names
-        if (commit := Commit.at(root / name))
+        if (commit := known.get(name) or Commit.at(root / name))
         and (name not in unfinished or (commit.folder / manifest.NAME).exists())
-    ]
-    return sorted(found, key=lambda commit: commit.order)
+    }
+    return {name: found[name] for name in sorted(found, key=lambda name: found[name].order)}
 
 
 def publish(
@@ -101,7 +107,7 @@ def publish(
 
 def next_commit(root: Location, unit: str, number: int) -> Commit:
     """Names a folder that comes after all those in `root`."""
-    taken = [commit.order for name in root.names() if (commit := Commit.at(root / name))]
+    taken = [int(match[3]) for match in map(_FOLDER.fullmatch, root.names()) if match]
     order = max(taken, default=0) + 1
     return Commit(root / f"{unit}_{number:08d}.{order}.{secrets.token_hex(3)}", unit, number, order)
 
@@ -208,7 +214,11 @@ def mark(folder: Location, *, ownerless: bool = False) -> Marker:
 
 
 def markers(root: Location) -> list[Marker]:
-    matches = filter(None, map(_MARKER.fullmatch, root.names()))
+    return _markers_among(root, root.names())
+
+
+def _markers_among(root: Location, names: Collection[str]) -> list[Marker]:
+    matches = filter(None, (_MARKER.fullmatch(name) for name in names if ".unfinished-" in name))
     return [
         Marker(root / match["folder"], match["machine"], int(match["pid"])) for match in matches
     ]

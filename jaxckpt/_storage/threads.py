@@ -10,7 +10,8 @@ from typing import TypeVar
 
 _T = TypeVar("_T")
 
-_THREADS = min(8, os.cpu_count() or 1)
+# More than the cores, so that a cold read keeps the disk busy while others hash.
+_THREADS = min(8, 2 * (os.cpu_count() or 1))
 _LEAST_SHARE = 2 << 20
 _sharing = threading.local()
 

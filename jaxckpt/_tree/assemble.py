@@ -11,15 +11,18 @@ from jaxckpt._tree import containers
 from jaxckpt._tree.dtypes import HostArray
 from jaxckpt._tree.nodes import Array, Constant, Node, arrays
 from jaxckpt._tree.placing import Placing, is_divided
-from jaxckpt._tree.shards import Parts, Shards, box_of, view, whole_box
+from jaxckpt._tree.shards import Shards, box_of, view, whole_box
+from jaxckpt._tree.transfer import put_on_devices
+
+_Owned = dict[Array, HostArray | Shards]
 
 
-def assemble(root: Node, data: Parts, placing: Placing | None = None) -> Any:
+def assemble(root: Node, data: _Owned, placing: Placing | None = None) -> Any:
     """Returns the tree that `root` describes.
 
     Args:
         root: Stored nodes, or the result of fitting them to a template.
-        data: The values of its arrays, or of `placing.boxes()`. The result takes over their memory.
+        data: The values of its arrays, or of `placing.boxes()`. They move into the result.
         placing: By default, each array is of its own kind, and goes where its `origin` is.
     """
     return _build(root, _place(arrays(root), data, placing or Placing.of(root, {})))
@@ -34,7 +37,7 @@ def _build(node: Node, placed: Mapping[Array, Any]) -> Any:
     return containers.build(node, children)
 
 
-def _place(nodes: list[Array], data: Parts, placing: Placing) -> dict[Array, Any]:
+def _place(nodes: list[Array], data: _Owned, placing: Placing) -> dict[Array, Any]:
     placed: dict[Array, Any] = {}
     single: dict[Array, Any] = {}
     for node in nodes:
@@ -48,9 +51,9 @@ def _place(nodes: list[Array], data: Parts, placing: Placing) -> dict[Array, Any
         else:
             value = _cast(node, target, value)
             placed[node] = value[()] if target.kind == "scalar" else value
-    # One call for all of them: most of its cost is per call.
-    on_device = jax.device_put([placed[node] for node in single], list(single.values()))
-    placed.update(zip(single, on_device, strict=True))
+    # So that a value that has been copied is freed at once.
+    data.clear()
+    put_on_devices(placed, single)
     return placed
 
 

@@ -45,7 +45,9 @@ def decode(data: Any, depth: int = 0) -> Node:
         dtype_from_name(data["dtype"])
         return Array(checked_shape(data["shape"]), data["dtype"], kind, "weak" in data)
     if kind == "constant":
-        return Constant(decode_constant(data["value"]))
+        if isinstance(value := decode_constant(data["value"]), list | tuple | None):
+            raise ValueError("a constant is no scalar")
+        return Constant(value)
     if kind not in _BRANCH_KINDS or depth > MAX_DEPTH:
         raise ValueError(f"bad node {kind!r} at depth {depth}")
     children = {decode_constant(key): decode(child, depth + 1) for key, child in data["items"]}

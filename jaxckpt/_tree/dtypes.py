@@ -1,5 +1,6 @@
 """Names for NumPy's and JAX's dtypes, and arrays as plain bytes."""
 
+import ctypes
 import functools
 import math
 import re
@@ -54,9 +55,10 @@ def checked_shape(shape: Any) -> tuple[int, ...]:
     """Returns a shape from a file's header. Raises `ValueError` if no array can have it."""
     if not isinstance(shape, list | tuple) or len(shape) > _MAX_RANK:
         raise ValueError("an array's shape is not a short list of sizes")
-    if not all(type(size) is int and 0 <= size < 2**63 for size in shape):
-        raise ValueError("an array's shape has a size that is not a natural number")
-    if math.prod(size or 1 for size in shape) >= 2**56:
+    for size in shape:
+        if type(size) is not int or not 0 <= size < 2**63:
+            raise ValueError("an array's shape has a size that is not a natural number")
+    if math.prod(filter(None, shape)) >= 2**56:
         raise ValueError(f"an array has the impossible shape {tuple(shape)}")
     return tuple(shape)
 
@@ -71,4 +73,6 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
     nbytes = math.prod(shape) * dtype.itemsize
     alignment = _HUGE_PAGE if nbytes >= 4 * _HUGE_PAGE else _ALIGNMENT
     buffer = np.empty(nbytes + alignment, np.uint8)
-    return np.ndarray(shape, dtype, buffer, -buffer.ctypes.data % alignment)
+    # Several times as fast as `buffer.ctypes.data`.
+    address = ctypes.addressof(ctypes.c_char.from_buffer(buffer.data))
+    return np.ndarray(shape, dtype, buffer, -address % alignment)

@@ -114,7 +114,9 @@ def leaves(node: Node, path: Path = ()) -> Iterator[tuple[Path, Array | Constant
 
 def arrays(node: Node) -> list[Array]:
     """Returns the array leaves in stored order."""
-    return [leaf for _, leaf in leaves(node) if isinstance(leaf, Array)]
+    if not isinstance(node, Branch):
+        return [node] if isinstance(node, Array) else []
+    return [leaf for child in node.children.values() for leaf in arrays(child)]
 
 
 def path_name(path: Path) -> str:
