@@ -18,6 +18,7 @@ import logging
 import os
 import pickle
 import random
+import re
 import resource
 import shutil
 import signal
@@ -36,6 +37,7 @@ import jaxckpt
 
 KILLS = flags.DEFINE_integer("kills", 200, "How many SIGKILLs. A tenth as many are Ctrl-Cs.")
 FLIPS = flags.DEFINE_integer("flips", 1000, "How many flipped bytes.")
+ONLY = flags.DEFINE_string("only", "", "A regex for the tools to try.")
 MOUNTS = flags.DEFINE_bool("mounts", False, "This process may mount file systems.")
 
 
@@ -255,11 +257,12 @@ def main(argv):
         faults |= {"A full disk": (small_disk, False), "A read-only folder": (small_disk, True)}
     else:
         print("No full or read-only disk is tried: this needs `unshare` and user namespaces.")
-    print(f"| Fault | {' | '.join(TOOLS)} |\n|{'---|' * (len(TOOLS) + 1)}")
+    names = [name for name in TOOLS if re.search(ONLY.value, name)]
+    print(f"| Fault | {' | '.join(names)} |\n|{'---|' * (len(names) + 1)}")
     is_sound = True
     for fault, (trials, *arguments) in faults.items():
         cells = []
-        for name in TOOLS:
+        for name in names:
             with tempfile.TemporaryDirectory(prefix="faults-") as folder:
                 counts = collections.Counter(trials(name, Path(folder), *arguments))
             cells.append(", ".join(f"{n:,} {what}" for what, n in counts.most_common()))

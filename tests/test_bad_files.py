@@ -139,3 +139,11 @@ def test_index_cannot_point_outside_its_folder(run):
     (run / "model.safetensors.index.json").write_text('{"weight_map": {"w": "../outside"}}')
     with pytest.raises(jaxckpt.CorruptError, match="outside its folder"):
         jaxckpt.load(run)
+
+
+def test_zip_member_with_no_name_is_refused(tmp_path):
+    with zipfile.ZipFile(file := tmp_path / "model.pt", "w") as archive:
+        archive.writestr("x", b"")
+    file.write_bytes(file.read_bytes().replace(b"xPK", b"\0PK"))
+    with pytest.raises(jaxckpt.CheckpointError, match=r"model\.pt"):
+        jaxckpt.load(file)

@@ -1,5 +1,6 @@
 """The evaluation store: what goes in comes back, each example once, whatever interrupts it."""
 
+import errno
 import os
 import shutil
 import subprocess
@@ -363,3 +364,27 @@ def test_resumed_predict_without_ids_does_not_store_its_first_rows_again(run):
         jaxckpt.predict(np.negative, batches, PredictionWriter(run, "eval", resume=True))
     jaxckpt.predict(np.negative, batches[2:], PredictionWriter(run, "eval", resume=True))
     assert PredictionReader(run, "eval")["logits"][:, 0].tolist() == [0, 0, -1, -1, -2, -2]
+
+
+def test_version_1_unfinished_predictions_resume(run):
+    shutil.copytree(DATA / "format-1" / "unfinished", run)
+    with jaxckpt.PredictionWriter(run, "eval", metadata={"step": 7}, resume=True) as writer:
+        assert writer.rows == 2
+        writer.append({"ids": [1, 2], "x": [1.5, 2.5]})
+    assert jaxckpt.PredictionReader(run, "eval").read()["x"].tolist() == [0.5, 1.5, 2.5]
+
+
+def test_writer_that_could_not_start_leaves_no_marker_while_its_error_is_kept(run, monkeypatch):
+    def write():
+        with jaxckpt.PredictionWriter(run, "eval") as writer:
+            writer.append({"x": [1]})
+
+    def fail(descriptor):
+        raise OSError(errno.EIO, "Input/output error")
+
+    write()
+    with monkeypatch.context() as patch, pytest.raises(OSError) as kept:
+        patch.setattr(os, "fsync", fail)
+        write()
+    write()
+    assert (kept.value.errno, list(run.rglob("*.unfinished-*"))) == (errno.EIO, [])

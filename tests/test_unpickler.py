@@ -112,6 +112,7 @@ def test_allow_list_is_exact_even_for_a_global_that_is_discarded(read, name):
         pytest.param(pickle.dumps(Call(np.ndarray, (1,), np.dtype("O"), b"A" * 8)), id="pointers"),
         pytest.param(pickle.dumps(Call(np.ndarray, (10**12,), np.dtype("f"), b"")), id="shape"),
         pytest.param(pickle.dumps(Call(bytearray, 10**12)), id="bytearray"),
+        pytest.param(pickle.dumps(Call(set, range(10**12))), id="set of a range"),
         pytest.param(b"\x8e" + struct.pack("<Q", 10**12) + b".", id="length"),
         pytest.param(b"cnumpy\ndtype\n}b.", id="state of a class"),
         pytest.param(b"]" * 10**5 + b"a" * (10**5 - 1) + b".", id="nesting"),
