@@ -1,15 +1,15 @@
 """Times jaxckpt against Orbax, safetensors, plain pickle and a raw write, in one run.
 
 Every save is synced to disk, and every restore ends in JAX arrays. The contestants take turns, in
-an order that changes each round, and the tables give medians.
+an order that changes each round, and the tables give medians. It needs Linux.
 """
 
 import collections
 import contextlib
 import functools
 import gc
+import itertools
 import os
-import pickle
 import random
 import shutil
 import statistics
@@ -17,92 +17,23 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 
+import chart
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
-import safetensors.flax
 from absl import app, flags, logging
-from measure import extra_peak_bytes, print_table, spread, sync_all, timed
+from contestants import STATES, Jaxckpt, Orbax, Pickle, RawWrite, Safetensors, random_state
+from measure import bytes_read, evict, extra_peak_bytes, print_table, spread, timed
 
 import jaxckpt
 
 ROUNDS = flags.DEFINE_integer("rounds", 5, "How many times each contestant runs.")
 FOLDER = flags.DEFINE_string("folder", ".", "A folder on the disk to measure.")
+CHART = flags.DEFINE_string("chart", None, "Draw the medians into this file.")
 MEMORY = flags.DEFINE_enum("memory", None, ["save", "restore"], "Measure this, in this process.")
 
-STATES = {"large": (64, (2048, 2048)), "many": (5000, (64, 64))}
-Tree = dict[str, jax.Array]
-
-
-def random_state(name: str) -> Tree:
-    leaves, shape = STATES[name]
-    draw = jax.jit(lambda seed: jax.random.normal(jax.random.key(seed), shape))
-    return jax.block_until_ready({f"leaf_{index}": draw(index) for index in range(leaves)})
-
-
-class Jaxckpt:
-    def __init__(self, backend: str) -> None:
-        self.backend = backend
-
-    def start_save(self, path: Path, tree: Tree, wait: bool = False) -> Callable[[], None]:
-        ckpt = jaxckpt.Checkpoint(path, backend=self.backend)
-        ckpt.save(jaxckpt.State(params=tree), wait=wait)
-        return ckpt.wait
-
-    def save(self, path: Path, tree: Tree) -> None:
-        self.start_save(path, tree, wait=True)
-
-    def restore(self, path: Path, like: Tree) -> Tree:
-        ckpt = jaxckpt.Checkpoint(path)
-        ckpt.state.params = like
-        return ckpt.restore().params
-
-
-class Orbax:
-    def __init__(self) -> None:
-        self.checkpointer = ocp.StandardCheckpointer()
-
-    def start_save(self, path: Path, tree: Tree) -> Callable[[], None]:
-        self.checkpointer.save(path / "state", tree)
-        return self.checkpointer.wait_until_finished
-
-    def save(self, path: Path, tree: Tree) -> None:
-        self.start_save(path, tree)()
-        sync_all(path)
-
-    def restore(self, path: Path, like: Tree) -> Tree:
-        return self.checkpointer.restore(path / "state", like)
-
-
-class Safetensors:
-    def save(self, path: Path, tree: Tree) -> None:
-        safetensors.flax.save_file(dict(tree), path / "state")
-        sync_all(path)
-
-    def restore(self, path: Path, like: Tree) -> Tree:
-        return safetensors.flax.load_file(path / "state")
-
-
-class Pickle:
-    def save(self, path: Path, tree: Tree) -> None:
-        with open(path / "state", "wb") as file:
-            pickle.dump(tree, file, protocol=5)
-        sync_all(path)
-
-    def restore(self, path: Path, like: Tree) -> Tree:
-        with open(path / "state", "rb") as file:
-            return pickle.load(file)
-
-
-class RawWrite:
-    def save(self, path: Path, tree: Tree) -> None:
-        with open(path / "state", "wb") as file:
-            for leaf in tree.values():
-                file.write(np.asarray(leaf))
-        sync_all(path)
+OPERATIONS = ("save", "cold restore", "warm restore", "pause")
 
 
 @contextlib.contextmanager
@@ -133,9 +64,11 @@ def race(state: str, folder: Path) -> dict[tuple[str, str], float]:
             tool = contestants[name]
             with empty_folder(folder) as path:
                 seconds[name, "save"].append(timed(functools.partial(tool.save, path, tree))[0])
-                if hasattr(tool, "restore"):
+                evict(path)
+                for operation in OPERATIONS[1:3] if hasattr(tool, "restore") else ():
+                    gc.collect()
                     elapsed, restored = timed(functools.partial(tool.restore, path, tree))
-                    seconds[name, "restore"].append(elapsed)
+                    seconds[name, operation].append(elapsed)
                     assert all(np.array_equal(restored[key], tree[key]) for key in tree), name
                     del restored
             if hasattr(tool, "start_save"):
@@ -143,10 +76,38 @@ def race(state: str, folder: Path) -> dict[tuple[str, str], float]:
                     elapsed, wait = timed(functools.partial(tool.start_save, path, tree))
                     seconds[name, "pause"].append(elapsed)
                     wait()
-    operations = ("save", "restore", "pause")
-    rows = [[name, *(spread(seconds.get((name, op))) for op in operations)] for name in contestants]
-    print_table([f"{state}: seconds (range)", *operations], rows)
+    rows = [[name, *(spread(seconds.get((name, op))) for op in OPERATIONS)] for name in contestants]
+    print_table([f"{state}: seconds (range)", *OPERATIONS], rows)
     return {key: statistics.median(values) for key, values in seconds.items()}
+
+
+def params_only(backend: str, folder: Path) -> dict[str, float]:
+    """Returns what a cold restore of a quarter of the large state costs, as a share of all."""
+    leaves, costs = list(random_state("large").values()), collections.defaultdict(list)
+    with empty_folder(folder) as path:
+        state = jaxckpt.State(params=leaves[:16], optimizer_state=leaves[16:])
+        jaxckpt.Checkpoint(path, backend=backend).save(state)
+        for only in [None, ("params",)] * ROUNDS.value:
+            evict(path)
+            before, restore = bytes_read(), jaxckpt.Checkpoint(path).restore
+            costs["time", only].append(timed(functools.partial(restore, only=only))[0])
+            costs["bytes", only].append(bytes_read() - before)
+            del restore
+    median = {key: statistics.median(values) for key, values in costs.items()}
+    return {
+        "bytes read / state": median["bytes", ("params",)] / sum(leaf.nbytes for leaf in leaves),
+        "time / full restore": median["time", ("params",)] / median["time", None],
+    }
+
+
+def import_ratio() -> float:
+    """Returns the time of `import jaxckpt` over that of the `import jax` within it."""
+    code = (
+        "from time import perf_counter as now; a = now(); import jax; b = now(); import jaxckpt;"
+        "print((now() - a) / (b - a))"
+    )
+    runs = [subprocess.check_output([sys.executable, "-c", code]) for _ in range(ROUNDS.value)]
+    return statistics.median(map(float, runs))
 
 
 def memory_share(operation: str, folder: Path) -> float:
@@ -165,7 +126,7 @@ def memory_in_new_process(operation: str, folder: Path) -> float:
     return float(subprocess.check_output(command))
 
 
-def targets(large: dict, many: dict, memory: dict[str, float]) -> list[list[str]]:
+def targets(large: dict, many: dict, folder: Path) -> list[list[str]]:
     rows = []
 
     def faster(what: str, times: dict, operation: str, peer: str, target: float) -> None:
@@ -175,19 +136,27 @@ def targets(large: dict, many: dict, memory: dict[str, float]) -> list[list[str]
     def at_most(what: str, value: float, target: float) -> None:
         rows.append([what, value, f"<= {target}", value <= target])
 
-    at_most("large save / raw write", large["jaxckpt", "save"] / large["raw write", "save"], 1.1)
-    faster("large restore", large, "restore", "safetensors", 1.5)
-    faster("large restore", large, "restore", "Orbax", 4)
+    for peer in ("raw write", "safetensors"):
+        faster("large save", large, "save", peer, 1)
+    goals = {("large warm restore", "safetensors"): 1.5, ("large warm restore", "Orbax"): 4}
+    goals["many warm restore", "Orbax"] = 12
+    for (name, times), operation, peer in itertools.product(
+        {"large": large, "many": many}.items(), OPERATIONS[1:3], ("safetensors", "pickle", "Orbax")
+    ):
+        what = f"{name} {operation}"
+        faster(what, times, operation, peer, goals.get((what, peer), 1))
     at_most("large pause / full save", large["jaxckpt", "pause"] / large["jaxckpt", "save"], 0.05)
     faster("many save", many, "save", "Orbax", 20)
-    faster("many restore", many, "restore", "Orbax", 12)
     faster("many pause", many, "pause", "Orbax", 10)
-    for operation, share in memory.items():
-        at_most(
-            f"large {operation}: extra memory / state", share, 0.1 if operation == "save" else 0.15
-        )
+    for operation, most in {"save": 0.1, "restore": 0.15}.items():
+        share = memory_in_new_process(operation, folder / "memory")
+        at_most(f"large {operation}: extra memory / state", share, most)
+    for backend in ("pickle", "orbax"):
+        for what, share in params_only(backend, folder).items():
+            at_most(f"a quarter, {backend}: {what}", share, 0.26 if "bytes" in what else 0.3)
+    at_most("import jaxckpt / import jax", import_ratio(), 1.15)
     for name, times in (("large", large), ("many", many)):
-        for operation in ("save", "restore"):
+        for operation in OPERATIONS[:3]:
             ratio = times["jaxckpt, Orbax backend", operation] / times["Orbax", operation]
             at_most(f"{name} {operation}: Orbax backend / Orbax", ratio, 1.15)
     return [[what, f"{value:.3g}", goal, "yes" if met else "NO"] for what, value, goal, met in rows]
@@ -201,9 +170,9 @@ def main(argv: list[str]) -> None:
     with tempfile.TemporaryDirectory(prefix="benchmark-", dir=FOLDER.value) as name:
         folder = Path(name).resolve()
         large, many = race("large", folder), race("many", folder)
-        operations = ("save", "restore") if sys.platform == "linux" else ()
-        memory = {op: memory_in_new_process(op, folder / "memory") for op in operations}
-    print_table(["ratio", "measured", "target", "met"], targets(large, many, memory))
+        print_table(["ratio", "measured", "target", "met"], targets(large, many, folder))
+    if CHART.value:
+        chart.draw({"1 GiB in 64 leaves": large, "5,000 leaves of 16 KiB": many}, CHART.value)
 
 
 if __name__ == "__main__":

@@ -37,6 +37,19 @@ def sync_all(folder: Path) -> None:
         os.close(descriptor)
 
 
+def evict(folder: Path) -> None:
+    """Drops a folder's synced files from the page cache."""
+    for path in folder.rglob("*"):
+        descriptor = os.open(path, os.O_RDONLY)
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        os.close(descriptor)
+
+
+def bytes_read() -> int:
+    """Returns how much this process has read so far."""
+    return int(re.search(r"rchar: (\d+)", Path("/proc/self/io").read_text())[1])
+
+
 def print_table(header: list[str], rows: list[list[str]]) -> None:
     """Prints a Markdown table."""
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
