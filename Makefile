@@ -2,12 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint format bench bench-sharded bench-torch bench-convert bench-predictions zoo
+.PHONY: demo test test-without-torch lint format faults
+.PHONY: bench bench-limits bench-sharded bench-torch bench-convert bench-predictions zoo
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/train.py --config=configs/digits.py $(ARGS)
 
-test: $(VENV)/.has-test
+test test-without-torch: %: $(VENV)/.has-%
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
 
 lint: $(VENV)/.has-lint
@@ -20,8 +21,18 @@ format: $(VENV)/.has-lint
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-bench: $(VENV)/.has-examples
+faults: $(VENV)/.has-test
+	$(BIN)/python faults/operations.py
+	$(BIN)/python faults/comparison.py
+	for parser in manifest pickle torch; do \
+		$(BIN)/python faults/fuzz.py $$parser -max_total_time=600 || exit; \
+	done
+
+bench: $(VENV)/.has-examples $(VENV)/.has-analysis
 	$(BIN)/python benchmarks/checkpoints.py $(ARGS)
+
+bench-limits: $(VENV)/.has-examples
+	$(BIN)/python benchmarks/limits.py $(ARGS)
 
 bench-sharded: $(VENV)/.has-examples
 	$(BIN)/python benchmarks/sharded.py $(ARGS)

@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import shutil
 import sys
@@ -11,6 +12,14 @@ os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 pytest.register_assert_rewrite("cluster", "helpers")
+
+if not importlib.util.find_spec("torch"):
+    collect_ignore_glob = ["test_convert_*.py"]
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
 
 
 @pytest.fixture(params=["pickle", "orbax"], scope="session")

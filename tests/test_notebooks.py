@@ -28,7 +28,7 @@ def test_train_and_resume(tmp_path):
     assert pictures == 1
 
 
-def test_convert_and_finetune(tmp_path):
+def test_convert_and_finetune(tmp_path, torch):
     try:
         jaxckpt.read_torch("hf://microsoft/resnet-50")
     except OSError as error:

@@ -11,8 +11,6 @@ import optax
 import orbax.checkpoint as ocp
 import pytest
 import safetensors.numpy
-import safetensors.torch
-import torch
 from flax import linen as nn
 from flax import nnx
 from flax.traverse_util import flatten_dict
@@ -64,11 +62,20 @@ def save_orbax(path):
 
 
 def torch_state():
+    torch = pytest.importorskip("torch")
     names = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
     flat = flatten_dict(OLD).items()
     return {
         f"{k[1]}.{names.get(k[2], k[2])}": torch.tensor(np.array(v.T)).contiguous() for k, v in flat
     }
+
+
+def save_torch(path):
+    pytest.importorskip("torch").save({"model": torch_state(), "epoch": 3}, path)
+
+
+def save_torch_safetensors(path):
+    pytest.importorskip("safetensors.torch").save_file(torch_state(), path)
 
 
 def save_npz(path):
@@ -87,8 +94,8 @@ WRITERS = {
     "dotted safetensors": lambda path: safetensors.numpy.save_file(
         flatten_dict(jax.device_get(OLD), sep="."), path
     ),
-    "torch": lambda path: torch.save({"model": torch_state(), "epoch": 3}, path),
-    "torch safetensors": lambda path: safetensors.torch.save_file(torch_state(), path),
+    "torch": save_torch,
+    "torch safetensors": save_torch_safetensors,
 }
 
 

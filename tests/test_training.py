@@ -1,13 +1,13 @@
 """Freezing, EMA, initializers, summaries and builders, against their formulas and against torch."""
 
+import functools
+
 import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-import torch
-import torch.nn.functional as F
 from flax import linen as nn
 from flax import nnx
 from helpers import assert_same, bits, steps
@@ -106,7 +106,7 @@ def test_unfreezing_goes_from_the_output_end_in_one_compilation(model):
     assert sum(x.size for x in jax.tree.leaves(state) if x.ndim) == 2 * 80
 
 
-def test_unfreezing_with_a_filter_clipping_and_a_schedule_is_torchs():
+def test_unfreezing_with_a_filter_clipping_and_a_schedule_is_torchs(torch):
     params = {name: {"w": jnp.arange(3.0) + len(name)} for name in NAMES}
     tensors = {name: torch.tensor(np.array(leaf["w"])) for name, leaf in params.items()}
     optimizer = torch.optim.AdamW(tensors.values(), 0.1, weight_decay=0.1)
@@ -154,7 +154,7 @@ def test_ema_follows_its_formula_under_jit_and_through_a_save(options, run):
     assert result["half"].dtype == jnp.bfloat16
 
 
-def test_constant_ema_is_torchs():
+def test_constant_ema_is_torchs(torch):
     module = torch.nn.Linear(2, 2, bias=False)
     swa = torch.optim.swa_utils
     averaged = swa.AveragedModel(module, multi_avg_fn=swa.get_ema_multi_avg_fn(0.8))
@@ -169,13 +169,16 @@ def test_constant_ema_is_torchs():
 @pytest.mark.parametrize(
     ("options", "init"),
     [
-        ({"kernel": "xavier_uniform"}, torch.nn.init.xavier_uniform_),
-        ({"kernel": "xavier_normal"}, torch.nn.init.xavier_normal_),
-        ({"kernel": "normal", "std": 0.3}, lambda w: torch.nn.init.normal_(w, std=0.3)),
-        ({"kernel": jax.nn.initializers.he_uniform()}, torch.nn.init.kaiming_uniform_),
+        ({"kernel": "xavier_uniform"}, "xavier_uniform_"),
+        ({"kernel": "xavier_normal"}, "xavier_normal_"),
+        ({"kernel": "normal", "std": 0.3}, "normal_"),
+        ({"kernel": jax.nn.initializers.he_uniform()}, "kaiming_uniform_"),
     ],
 )
-def test_kernels_are_distributed_as_torchs(options, init):
+def test_kernels_are_distributed_as_torchs(torch, options, init):
+    init = functools.partial(
+        getattr(torch.nn.init, init), **{"std": options["std"]} if "std" in options else {}
+    )
     heads = {"query": (256, 4, 64), "out": (4, 64, 256)}
     params = {
         "conv": {"kernel": jnp.zeros((3, 3, 64, 128))},
@@ -263,7 +266,7 @@ def section(name, **params):
     return ConfigDict({"name": name, "params": params})
 
 
-def torch_rates(make, values):
+def torch_rates(torch, make, values):
     optimizer = torch.optim.SGD([torch.zeros(1)], 0.1)
     scheduler, rates = make(optimizer), []
     for value in values:
@@ -273,14 +276,16 @@ def torch_rates(make, values):
     return rates
 
 
-def test_cosine_and_one_cycle_are_torchs_and_fit_the_run():
+def test_cosine_and_one_cycle_are_torchs_and_fit_the_run(torch):
     schedulers, at = torch.optim.lr_scheduler, np.arange(37)
     cosine = training.build_schedule(section("cosine", peak=0.1, final=0.01), 37)
-    expected = torch_rates(lambda o: schedulers.CosineAnnealingLR(o, 37, 0.01), [()] * 37)
+    expected = torch_rates(torch, lambda o: schedulers.CosineAnnealingLR(o, 37, 0.01), [()] * 37)
     np.testing.assert_allclose(cosine(at), expected, rtol=1e-5)
     cycle = training.build_schedule(section("one_cycle", initial=0.02, peak=0.1, final=0.001), 37)
     expected = torch_rates(
-        lambda o: schedulers.OneCycleLR(o, 0.1, 37, div_factor=5, final_div_factor=20), [()] * 37
+        torch,
+        lambda o: schedulers.OneCycleLR(o, 0.1, 37, div_factor=5, final_div_factor=20),
+        [()] * 37,
     )
     np.testing.assert_allclose(cycle(at), expected, rtol=1e-5)
     warm = training.build_schedule(section("cosine", initial=0.02, peak=0.1, warmup=0.25), 40)
@@ -290,7 +295,7 @@ def test_cosine_and_one_cycle_are_torchs_and_fit_the_run():
     assert training.build_schedule(section("linear", init_value=1, end_value=0), 8)(2) == 0.75
 
 
-def test_plateau_steps_on_validation_only_as_torchs_does(run):
+def test_plateau_steps_on_validation_only_as_torchs_does(torch, run):
     values = [3, 2, 2, 2, 2.5, 2, 2, 1, 1, 1, np.nan, 1, 1, 1, 1, 1, 1, 1, 1, 1]
     options = {"factor": 0.5, "patience": 2, "cooldown": 1}
     plateau = training.build_schedule(section("plateau", rate=0.1, final=0.02, **options), 1)
@@ -303,7 +308,7 @@ def test_plateau_steps_on_validation_only_as_torchs_does(run):
         jaxckpt.save(run, plateau.observe(state, value))
         state = jaxckpt.load(run)
     make = lambda o: torch.optim.lr_scheduler.ReduceLROnPlateau(o, min_lr=0.02, **options)  # noqa: E731
-    np.testing.assert_allclose(rates, torch_rates(make, [(v,) for v in values]), rtol=1e-6)
+    np.testing.assert_allclose(rates, torch_rates(torch, make, [(v,) for v in values]), rtol=1e-6)
     assert plateau.current_rate(state) == pytest.approx(0.02)
 
 
@@ -332,21 +337,25 @@ def test_optimizer_is_optaxs_own_with_clipping():
         assert (tx.update(params, tx.init(params), params)[0]["w"] * X).sum() < 0
 
 
-def test_weighted_losses_are_torchs():
+def test_weighted_losses_are_torchs(torch):
     labels, weights, logits = np.arange(8) % 3, [1.0, 2, 3, 4], torch.tensor(np.array(X))
-    expected = F.cross_entropy(logits, torch.tensor(labels), torch.tensor(weights))
+    expected = torch.nn.functional.cross_entropy(
+        logits, torch.tensor(labels), torch.tensor(weights)
+    )
     for suffix, targets in (("_with_integer_labels", labels), ("", np.eye(4)[labels])):
         loss = training.build_loss(section(f"softmax_cross_entropy{suffix}", class_weights=weights))
         assert jax.jit(loss)(X, targets) == pytest.approx(expected.item(), rel=1e-5)
     targets = torch.eye(4)[labels]
     for ours, theirs in (("positive_weights", "pos_weight"), ("class_weights", "weight")):
         loss = training.build_loss(section("sigmoid_binary_cross_entropy", **{ours: weights}))
-        expected = F.binary_cross_entropy_with_logits(
+        expected = torch.nn.functional.binary_cross_entropy_with_logits(
             logits, targets, **{theirs: torch.tensor(weights)}
         )
         assert loss(X, targets.numpy()) == pytest.approx(expected.item(), rel=1e-5)
     huber = training.build_loss(section("huber_loss", delta=0.5))(X, targets.numpy())
-    assert huber == pytest.approx(F.huber_loss(logits, targets, delta=0.5).item(), rel=1e-5)
+    assert huber == pytest.approx(
+        torch.nn.functional.huber_loss(logits, targets, delta=0.5).item(), rel=1e-5
+    )
 
 
 @pytest.mark.parametrize(
