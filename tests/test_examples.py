@@ -1,4 +1,4 @@
-"""The README's first block, and examples/train.py."""
+"""examples/train.py, with each of its configs."""
 
 import re
 import signal
@@ -8,7 +8,7 @@ import time
 
 import numpy as np
 import pytest
-from helpers import ROOT, assert_same, python, steps
+from helpers import ROOT, assert_same, steps
 
 import jaxckpt
 from jaxckpt import training
@@ -38,12 +38,6 @@ def kill_at(epoch, run, *flags, **options):
         child.kill()
     assert child.returncode == -9
     assert steps(run)[-1] < 18 * 20
-
-
-def test_readmes_first_block_runs_and_resumes(tmp_path):
-    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    assert python(code, cwd=tmp_path).stdout == "Starting at epoch 0\n"
-    assert python(code, cwd=tmp_path).stdout == "Starting at epoch 10\n"
 
 
 def test_example_passes_97_percent_and_a_second_run_resumes(run):
@@ -117,23 +111,3 @@ def test_fine_tuning_from_pytorch_trains_only_the_last_stage(run):
         kernel = params[f"layer{stage}_1_conv2"]["kernel"].transpose(3, 2, 0, 1)
         assert np.array_equal(kernel, weights[f"layer{stage}.1.conv2.weight"]) == is_kept
     assert jaxckpt.evaluate(jaxckpt.PredictionReader(run, "eval_test"))["accuracy"] > 0.8
-
-
-def test_fine_tuning_example_runs(tmp_path):
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/finetuning.md").read_text(), re.DOTALL)
-    assert python(code[1], cwd=tmp_path).stdout.endswith("15 trainable, 36 frozen\n")
-
-
-def test_four_file_example_runs(tmp_path):
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/four-files.md").read_text(), re.DOTALL)
-    assert python(code[1], cwd=tmp_path).stdout == "[0 1 2]\n"
-
-
-def test_predictions_example_runs(tmp_path):
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/predictions.md").read_text(), re.DOTALL)
-    assert python(code[1], cwd=tmp_path).stdout == "10 1.0\n"
-
-
-def test_conversion_example_runs(tmp_path):
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/converting.md").read_text(), re.DOTALL)
-    assert python(code[1], cwd=tmp_path).stdout.endswith("4 loaded\n")

@@ -1,0 +1,117 @@
+"""The examples in the docs run, the links lead somewhere, and the API reference is the code's."""
+
+import importlib.util
+import inspect
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+from helpers import ROOT, python
+
+import jaxckpt
+
+PAGES = {page.name: page for page in [*ROOT.glob("*.md"), *sorted((ROOT / "docs").glob("*.md"))]}
+
+# What each of a page's Python examples prints last. They run in order, in one process.
+ENDINGS = {
+    "README.md": ["Starting at epoch 0", "True", "0.75"],
+    "converting.md": ["4 loaded", "1"],
+    "finetuning.md": ["15 trainable, 36 frozen", "1"],
+    "format.md": ["('dense', 'kernel') (2, 3) 15.0\n('half',) (2,) 2.0"],
+    "four-files.md": ["[0 1 2]"],
+    "moving.md": ["", "7", "7", "7"],
+    "predictions.md": ["10 1.0"],
+    "reading.md": ["7 7 ['w']"],
+    "scale.md": ["200.0", "200 200.0"],
+}
+
+OLD_FILES = """
+import os, pickle, flax.linen as nn, jax, optax, orbax.checkpoint as ocp, safetensors.flax
+from flax import serialization
+from flax.training.train_state import TrainState
+weights = nn.Dense(2).init(jax.random.key(1), jax.numpy.ones(3))["params"]
+train_state = TrainState.create(apply_fn=None, params=weights, tx=optax.adam(0.1)).replace(step=7)
+os.makedirs("old/flax")
+with open("old/flax/checkpoint_7", "wb") as file:
+    file.write(serialization.to_bytes(train_state))
+with open("old/state.pkl", "wb") as file:
+    pickle.dump({"params": weights, "opt_state": train_state.opt_state, "step": 7}, file)
+with ocp.CheckpointManager(os.path.abspath("old/orbax")) as manager:
+    manager.save(7, args=ocp.args.StandardSave(train_state))
+safetensors.flax.save_file({"w": weights["kernel"]}, "old/model.safetensors")
+"""
+# The files and names that a page takes the reader to have.
+GIVEN = {
+    "format.md": "import helpers; (folder,) = (helpers.DATA / 'format-1/pickle/run').iterdir()",
+    "moving.md": OLD_FILES,
+    "reading.md": OLD_FILES,
+}
+
+
+def examples(name, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[name].read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("name", [name for name in PAGES if examples(name)])
+def test_examples_run_and_print_what_they_should(name, tmp_path):
+    blocks = list(zip(examples(name), ENDINGS[name], strict=True))
+    if not importlib.util.find_spec("torch"):
+        blocks = [block for block in blocks if not re.search(r"\btorch\.", block[0])]
+    if not blocks:
+        pytest.skip("these need torch")
+    code = GIVEN.get(name, "") + "".join(f"\n{block}print('---')" for block, _ in blocks)
+    outputs = python(code, cwd=tmp_path).stdout.split("---\n")[:-1]
+    for output, (_, ending) in zip(outputs, blocks, strict=True):
+        assert output.strip().endswith(ending)
+
+
+def test_readmes_first_example_resumes(tmp_path):
+    printed = [python(examples("README.md")[0], cwd=tmp_path).stdout for _ in range(2)]
+    assert printed == ["Starting at epoch 0\n", "Starting at epoch 10\n"]
+
+
+def test_conversion_commands_run(tmp_path, torch):
+    (tmp_path / "nets.py").write_text(examples("converting.md")[0].partition("x = np.")[0])
+    files = """
+        import nets, numpy as np, torch
+        np.save("x.npy", np.random.default_rng(0).standard_normal((2, 8, 8, 3), np.float32))
+        torch.save(weights := nets.torch_model.state_dict(), "last.pt")
+        torch.save({"model": weights, "ema": weights}, "later.pt")
+    """
+    python(files, cwd=tmp_path)
+    env = os.environ | {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
+    subprocess.run(
+        ["sh", "-ec", *examples("converting.md", "sh")], cwd=tmp_path, env=env, check=True
+    )
+    assert sorted(os.listdir(tmp_path / "runs")) == ["later", "new", "other"]
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_lead_to_files_and_headings(name):
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", PAGES[name].read_text()):
+        target = PAGES[name].parent / (file or name)
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+def call_text(name, function):
+    parameters = inspect.signature(function).parameters.values()
+    bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
+    return f"`{name}{inspect.Signature(bare)}`".replace("'", '"').replace("<factory>", "{}")
+
+
+def test_api_reference_has_every_public_name_with_its_arguments():
+    expected = []
+    for package in (jaxckpt, jaxckpt.convert, jaxckpt.evaluation, jaxckpt.training):
+        for name in package.__all__:
+            value = getattr(package, name)
+            is_made_for_you = name.endswith("Error") or name == "Conversion"
+            expected.append(f"`{name}`" if is_made_for_you else call_text(name, value))
+            for member in vars(value):
+                if member[0] != "_" and inspect.isroutine(method := getattr(value, member)):
+                    expected.append(call_text(f"{name}.{member}", method))
+    assert [text for text in expected if text not in PAGES["api.md"].read_text()] == []
