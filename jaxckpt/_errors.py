@@ -9,6 +9,9 @@ from typing import Any
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 
+BAD_DATA = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
+"""What Python raises when code takes a file's data for something that it is not."""
+
 
 class CheckpointError(ValueError):
     """The base of every jaxckpt error. Failures of the disk stay `OSError`."""

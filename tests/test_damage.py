@@ -163,6 +163,15 @@ def test_manifest_that_makes_no_sense_is_damage(run, backend, old, new):
         jaxckpt.load(run)
 
 
+@pytest.mark.parametrize(
+    ("old", "new"), [(b'"float32"', b'"int8"'), (b"[3,2]", b"[2,3]"), (b'["w",', b'["other",')]
+)
+def test_manifest_that_disagrees_with_orbaxs_files_is_damage(run, old, new):
+    rewrite_manifest(save_steps(run, [1], backend="orbax").history()[0].path, old, new)
+    with pytest.raises(jaxckpt.CorruptError):
+        jaxckpt.load(run)
+
+
 def test_one_pickle_of_a_save_is_read_under_its_checksums(run):
     file = pathlib.Path(save_steps(run, [1]).params_file)
     readers = (lambda: jaxckpt.load(file), jaxckpt.PickleReader(file.parent, "params").read)

@@ -347,6 +347,13 @@ def test_gs_works_with_both_backends_and_with_two_processes(tmp_path):
         fsspec.filesystem("gs").copy(ckpt.restored.path + "/", "gs://runs/foreign", recursive=True)
         fsspec.filesystem("gs").rm_file("gs://runs/foreign/manifest.json")
         assert jaxckpt.load("gs://runs/foreign")["params"]["count"] == 2
+        # A manager's step counts once it has Orbax's mark, unless none has it.
+        for step, save in enumerate(jaxckpt.Checkpoint("gs://runs/orbax").history()):
+            fsspec.filesystem("gs").copy(save.path + "/", f"gs://runs/old/{step}", recursive=True)
+            fsspec.filesystem("gs").rm_file(f"gs://runs/old/{step}/manifest.json")
+        for unmarked, expected in ((1, 2), (0, 3)):
+            fsspec.filesystem("gs").rm_file(f"gs://runs/old/{unmarked}/commit_success.txt")
+            assert jaxckpt.load("gs://runs/old")["step"] == expected
     """
     two = """
         mesh = cluster.mesh_of(2, 2)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 from flax import nnx
 from flax.core import FrozenDict
 from helpers import python
@@ -78,3 +79,10 @@ def test_stock_orbax_restores_a_single_save_into_its_own_template(run):
     """
     result = python(code, *run.iterdir(), without=["jaxckpt"])
     assert result.stdout == "{'w': Array([0., 1., 2.], dtype=float32)} ScaleByAdamState\n"
+
+
+def test_orbax_takes_a_save_for_finished_by_its_rule_for_buckets(run):
+    jaxckpt.save(run, {"w": np.ones(2)}, backend="orbax")
+    rule = ocp.path.atomicity.CommitFileTemporaryPath
+    reader = ocp.Checkpointer(ocp.StandardCheckpointHandler(), temporary_path_class=rule)
+    assert reader.restore(next(run.iterdir()))["w"].tolist() == [1, 1]

@@ -77,6 +77,13 @@ def test_lists_of_numbers_take_one_dtype(run):
     assert [(row.tolist(), row.dtype) for row in found] == [([1, 2], "d"), ([0.5], "d"), ([3], "d")]
 
 
+def test_list_of_64_bit_hashes_is_not_rounded(run):
+    hashes = [2**63 + 1, 2**63 + 2, 5]
+    assert write(run, {"ids": hashes}, {"ids": [6]})["ids"][:].tolist() == [*hashes, 6]
+    with pytest.raises(jaxckpt.MismatchError, match="ids"):
+        write(run, {"ids": [2**63 + 1, -1]})
+
+
 def test_version_1_predictions_open():
     assert_is_the_sample(PredictionReader(DATA / "format-1" / "predictions", "eval", step=7))
 

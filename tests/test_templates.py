@@ -45,6 +45,19 @@ def test_dtypes_are_kept_or_cast_only_on_request(run, backend):
         jaxckpt.load(run, like, dtypes="casts")
 
 
+def test_cast_that_overflows_warns_by_leaf(run):
+    jaxckpt.save(
+        run, {"ids": np.array([2**40, 1]), "w": np.array([1e5, 0.1, np.inf]), "x": np.ones(1)}
+    )
+    like = {"ids": jnp.zeros(2, "i4"), "w": jnp.zeros(3, "f2"), "x": jnp.zeros(1, "i4")}
+    with pytest.warns(UserWarning, match=r"ids +1 value, as int32\n +w +1 value, as float16$"):
+        assert jaxckpt.load(run, like, dtypes="cast")["w"].tolist() == [
+            np.inf,
+            np.float16(0.1),
+            np.inf,
+        ]
+
+
 @pytest.mark.parametrize(
     ("saved", "like"),
     [

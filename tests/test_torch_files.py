@@ -436,3 +436,17 @@ def test_command_shows_and_exports_a_torch_file(read, save, tmp_path, capsys):
     assert main(["export", str(path), str(tmp_path / "out.safetensors")]) == 0
     assert jaxckpt.load(tmp_path / "out.safetensors")["args"] == {"lr": 0.1, "tags": "{'a'}"}
     assert_same(read.weights(tmp_path / "out.safetensors"), as_numpy(WEIGHTS))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_distributed_checkpoint_is_refused_rather_than_taken_for_its_last_tensor(run):
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint import format_utils
+
+    checkpoint.save(dict(WEIGHTS, last=torch.ones(2)), checkpoint_id=run, no_dist=True)
+    with pytest.raises(jaxckpt.CheckpointError, match="dcp_to_torch"):
+        jaxckpt.load(run)
+    with pytest.raises(jaxckpt.CheckpointError, match="several archives"):
+        jaxckpt.load(next(run.glob("*.distcp")))
+    format_utils.dcp_to_torch_save(run, run / "one.pt")
+    assert set(jaxckpt.read_torch(run / "one.pt")) == {*WEIGHTS, "last"}

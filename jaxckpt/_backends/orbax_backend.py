@@ -134,6 +134,9 @@ def _restore(folder: Location, contents: Contents, names: Collection[str], boxes
     if any(node.nbytes for node in incoming):
         items = {name: contents.items[name] for name in names}
         orbax_calls.restore_into(folder, orbax_tree(items, incoming.__getitem__, lambda _: 0))
+    for node, array in incoming.items():
+        if node.nbytes:
+            array.check_filled()
     return {
         node: array.result if node in boxes else next(iter(array.result.parts.values()))
         for node, array in incoming.items()

@@ -27,6 +27,9 @@ _SETTLE_SECONDS = 0.25
 # Each file is synced as it is finished, so with several the disk works while the next is filled.
 _FILE_SIZE = 64 << 20
 
+FINISHED = "commit_success.txt"
+"""On gs://, Orbax renames nothing, and takes a folder without this file for an unfinished one."""
+
 
 def import_orbax() -> Any:
     import orbax.checkpoint
@@ -68,6 +71,8 @@ def join_shares(folder: Location) -> None:
     """Writes the index over what the processes wrote."""
     merge = import_orbax().type_handlers.merge_ocdbt_per_process_files
     _call(folder, _revocable_path, lambda path: asyncio.run(merge(path, _context(folder), False)))
+    with (folder / FINISHED).create() as write:
+        write(b"This file is for Orbax. The commit is manifest.json.\n")
 
 
 def restore_into(folder: Location, wanted: dict[str, Any]) -> None:

@@ -23,7 +23,7 @@ _CHUNK_BYTES = 16 << 20
 _MOST_OVERSHOOT = 16
 
 
-def chunk_shape(tile: Shape, itemsize: int) -> Shape:
+def _chunk_shape(tile: Shape, itemsize: int) -> Shape:
     """Divides a shard evenly. Early axes go first, so that a chunk is one stretch of memory."""
     chunk = list(tile)
     for axis, size in enumerate(tile):
@@ -48,7 +48,7 @@ class Outgoing:
     @staticmethod
     def of(value: Shards, *, divide: bool) -> "Outgoing":
         return Outgoing(
-            value, chunk_shape(value.tile, value.dtype.itemsize) if divide else value.tile
+            value, _chunk_shape(value.tile, value.dtype.itemsize) if divide else value.tile
         )
 
     def digests(self) -> list[tuple[int, str]]:
@@ -83,6 +83,7 @@ class Incoming:
     result: Shards
     chunk: Shape
     digests: Sequence[str]
+    _accepted: set[int] = dataclasses.field(default_factory=set)
 
     @staticmethod
     def of(label: str, result: Shards, entry: Any) -> "Incoming":
@@ -112,11 +113,13 @@ class Incoming:
         direct = self._destination(cell)
         values = aligned_empty(shards.shape_of(cell), dtype) if direct is None else direct
         # A dtype that Orbax lacks is stored as bytes: flat, or in the array's own shape.
-        if store.shape != self.result.shape:
-            source, target = store, as_bytes(values)
-        else:
+        source, target = store, as_bytes(values)
+        if store.shape == self.result.shape:
             source = store[shards.slices(cell)].translate_to[0] if cell else store
-            target = values.view(np.uint8) if store.dtype.numpy_dtype != dtype else values
+            is_bytes = store.dtype.numpy_dtype != dtype and dtype.itemsize == 1
+            target = values.view(np.uint8) if is_bytes else values
+        if (source.shape, source.dtype.numpy_dtype) != (target.shape, target.dtype):
+            raise CorruptError(f"{self.label} has another type than the manifest says.")
         await tensorstore.array(target, copy=False, write=True).write(source)
         if values.nbytes < _CHUNK_BYTES // 16:
             self._accept(place, cell, values, is_in_place=direct is not None)
@@ -136,3 +139,9 @@ class Incoming:
             raise CorruptError(f"{self.label} fails its checksum.")
         if not is_in_place:
             self.result.fill(cell, values)
+        self._accepted.add(place)
+
+    def check_filled(self) -> None:
+        """Orbax passes over an array that it does not have."""
+        if any(place not in self._accepted for place, _ in self.cells()):
+            raise CorruptError(f"{self.label} is missing.")

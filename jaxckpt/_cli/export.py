@@ -21,7 +21,7 @@ from jaxckpt._errors import CheckpointError, NotFoundError, choices, count
 from jaxckpt._formats.source import Source
 from jaxckpt._storage.location import Location
 from jaxckpt._tree.assemble import assemble
-from jaxckpt._tree.dtypes import HostArray, dtype_from_name
+from jaxckpt._tree.dtypes import HostArray, converted, dtype_from_name
 from jaxckpt._tree.nodes import Array, Branch, Constant, Node, Path, arrays, leaves, path_name
 from jaxckpt._tree.placing import Placing
 
@@ -133,16 +133,11 @@ def _values(
             continue
         data[node] = read(node)
         if dtype is not None and jnp.issubdtype(node.stored_dtype, jnp.floating):
-            with np.errstate(over="ignore"):
-                cast = data[node].astype(dtype)
-            if lost := np.count_nonzero(np.isfinite(data[node]) & ~np.isfinite(cast)):
+            data[node], lost = converted(data[node], dtype)
+            if lost:
                 raise CheckpointError(
-                    f"{path_name(path)} has {count(int(lost), 'value')} too large for {dtype}."
+                    f"{path_name(path)} has {count(lost, 'value')} too large for {dtype}."
                 )
-            data[node], targets[node] = (
-                cast,
-                dataclasses.replace(node, dtype=dtype.name, origin=None),
-            )
-    return assemble(root, {**data}, Placing.of(root, targets)), [
-        targets.get(node, node) for node in arrays(root)
-    ]
+            targets[node] = dataclasses.replace(node, dtype=dtype.name, origin=None)
+    written = [targets.get(node, node) for node in arrays(root)]
+    return assemble(root, {**data}, Placing.of(root, targets)), written

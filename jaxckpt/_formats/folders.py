@@ -37,6 +37,11 @@ def open_folder(folder: Location, options: Options) -> Source:
         return Source.of(step.read(), str(step.place))
     if steps.is_orbax(folder):
         return Source.of(steps.read_orbax(folder), str(folder))
+    if any(name.endswith(".distcp") for name in names):
+        raise CheckpointError(
+            f"{folder} is a torch.distributed checkpoint. Make one file of it first: python -m "
+            "torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER FILE"
+        )
     files = [name for name in names if name.endswith(".index.json")] or _weight_files(folder)
     if len(files) == 1 and not _SHARD.search(files[0]):
         return open_file(folder / files[0], options)

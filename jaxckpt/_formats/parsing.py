@@ -6,19 +6,17 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-from jaxckpt._errors import CheckpointError, CorruptError
+from jaxckpt._errors import BAD_DATA, CheckpointError, CorruptError
 from jaxckpt._storage.location import ABSENT, Location
 
 MAX_HEADER = 100 << 20
 """The most bytes of JSON in a header, an index or a metadata file."""
 
-_BAD_DATA = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
-
 
 @contextlib.contextmanager
 def parsing(where: object, what: str, *also: type[Exception]) -> Iterator[None]:
     """Reports what goes wrong in making sense of a file as damage to that file."""
-    caught: tuple[type[Exception], ...] = (*_BAD_DATA, struct.error, *also)
+    caught: tuple[type[Exception], ...] = (*BAD_DATA, struct.error, *also)
     try:
         yield
     except CheckpointError:

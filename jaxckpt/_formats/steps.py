@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from jaxckpt._backends.orbax_calls import FINISHED
 from jaxckpt._errors import CheckpointError, CorruptError
 from jaxckpt._formats import kinds, orbax_item
 from jaxckpt._formats.msgpack_file import read_msgpack
@@ -55,7 +56,16 @@ def steps_in(root: Location, names: Collection[str] | None = None) -> list[Step]
             named = prefix == "checkpoint_"
             if is_orbax(place) if place.is_folder() else named or kinds.of(place) == "msgpack":
                 steps.append(Step(place, prefix, float(digits) if "." in digits else int(digits)))
-    return sorted(steps, key=lambda step: step.number)
+    steps.sort(key=lambda step: step.number)
+    if root.path.startswith("gs://"):
+        # If none is marked, they were copied there, and reading them will tell.
+        marked = (i for i in range(len(steps), 0, -1) if _is_marked(steps[i - 1].place))
+        return steps[: next(marked, len(steps))]
+    return steps
+
+
+def _is_marked(step: Location) -> bool:
+    return step.is_file() or (step / FINISHED).exists()
 
 
 def latest_step(root: Location, steps: list[Step]) -> Step:

@@ -31,6 +31,12 @@ class Archive:
             raise cut_short(reader.location, "it is a zip archive without its closing index")
         with self.parsing():
             self.zip = zipfile.ZipFile(reader.stream)
+        # zipfile would read the last of them, and PyTorch the first.
+        if min((entry.header_offset for entry in self.zip.infolist()), default=0) > 0:
+            raise CheckpointError(
+                f"{reader.location} holds several archives, one after another, as a part of a "
+                "torch.distributed checkpoint does. Save it again as one."
+            )
         self.entries = {
             entry.filename: entry
             for entry in self.zip.infolist()

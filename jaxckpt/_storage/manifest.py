@@ -10,7 +10,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from jaxckpt._errors import CheckpointError, CorruptError
+from jaxckpt._errors import BAD_DATA, CheckpointError, CorruptError
 from jaxckpt._storage.checksums import BLOCK, FileSum, digest
 from jaxckpt._storage.location import ABSENT, Location
 from jaxckpt._tree import codec
@@ -108,12 +108,5 @@ class Manifest:
         """Reports as damage what goes wrong in making sense of the manifest's data."""
         try:
             yield
-        except (
-            ValueError,
-            TypeError,
-            LookupError,
-            AttributeError,
-            ArithmeticError,
-            RecursionError,
-        ) as error:
+        except BAD_DATA as error:
             raise CorruptError(f"{self._file} is not a valid manifest: {error!r}.") from error

@@ -1,5 +1,7 @@
 """Turns nodes and their data into a live tree."""
 
+import collections
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxckpt._errors import columns, count, warn
 from jaxckpt._tree import containers
-from jaxckpt._tree.dtypes import HostArray
-from jaxckpt._tree.nodes import Array, Constant, Node, arrays
+from jaxckpt._tree.dtypes import HostArray, converted
+from jaxckpt._tree.nodes import Array, Constant, Node, arrays, leaves, path_name
 from jaxckpt._tree.placing import Placing, is_divided
 from jaxckpt._tree.shards import Shards, box_of, view, whole_box
 from jaxckpt._tree.transfer import put_on_devices
@@ -25,7 +28,30 @@ def assemble(root: Node, data: _Owned, placing: Placing | None = None) -> Any:
         data: The values of its arrays, or of `placing.boxes()`. They move into the result.
         placing: By default, each array is of its own kind, and goes where its `origin` is.
     """
-    return _build(root, _place(arrays(root), data, placing or Placing.of(root, {})))
+    placing = placing or Placing.of(root, {})
+    _cast(root, data, placing.targets)
+    return _build(root, _place(arrays(root), data, placing))
+
+
+def _cast(root: Node, data: _Owned, targets: Mapping[Array, Array]) -> None:
+    lost: collections.Counter[Node] = collections.Counter()
+
+    def cast(node: Array, values: HostArray) -> HostArray:
+        result, changed = converted(values, targets[node].stored_dtype)
+        lost[node] += changed
+        return result
+
+    for node, target in targets.items():
+        if node in data and node.kind != "key" and target.dtype != node.dtype:
+            value, change = data[node], functools.partial(cast, node)
+            data[node] = value.map(change) if isinstance(value, Shards) else change(value)
+    if lost.total():
+        rows = [
+            (path_name(path), f"{count(lost[node], 'value')}, as {targets[node].dtype}")
+            for path, node in leaves(root)
+            if isinstance(node, Array) and lost[node]
+        ]
+        warn(f"The template's dtypes cannot hold all the stored values:\n{columns(rows, 20)}")
 
 
 def _build(node: Node, placed: Mapping[Array, Any]) -> Any:
@@ -47,9 +73,8 @@ def _place(nodes: list[Array], data: _Owned, placing: Placing) -> dict[Array, An
             continue
         assert not isinstance(value, Shards)
         if node in placing.places:
-            placed[node], single[node] = _typed(node, target, _cast(node, target, value)), place
+            placed[node], single[node] = _typed(node, target, value), place
         else:
-            value = _cast(node, target, value)
             placed[node] = value[()] if target.kind == "scalar" else value
     # So that a value that has been copied is freed at once.
     data.clear()
@@ -63,19 +88,13 @@ def _divided(node: Array, target: Array, value: HostArray | Shards, sharding: An
 
     def part(index: Any) -> HostArray:
         box = box_of(index, node.stored_shape)
-        found = value.parts[box] if isinstance(value, Shards) else view(value, whole, box)
-        return _cast(node, target, found)
+        return value.parts[box] if isinstance(value, Shards) else view(value, whole, box)
 
     dtype = node.stored_dtype if node.kind == "key" else target.stored_dtype
     array = jax.make_array_from_callback(node.stored_shape, sharding, part, dtype)
     if (typed := _typed(node, target, array)) is array:
         return array
     return typed if typed.sharding == sharding else jax.device_put(typed, sharding)
-
-
-def _cast(node: Array, target: Array, value: HostArray) -> HostArray:
-    is_kept = node.kind == "key" or target.dtype == node.dtype
-    return value if is_kept else value.astype(target.stored_dtype, copy=False)
 
 
 def _typed(node: Array, target: Array, value: Any) -> Any:

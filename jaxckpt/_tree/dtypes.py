@@ -6,6 +6,7 @@ import math
 import re
 from typing import Any, TypeAlias
 
+import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 
@@ -61,6 +62,19 @@ def checked_shape(shape: Any) -> tuple[int, ...]:
     if math.prod(filter(None, shape)) >= 2**56:
         raise ValueError(f"an array has the impossible shape {tuple(shape)}")
     return tuple(shape)
+
+
+def converted(values: HostArray, dtype: np.dtype[Any]) -> tuple[HostArray, int]:
+    """Returns the values in another dtype, and how many it changed by more than rounding."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        result = values.astype(dtype, copy=False)
+    # NumPy takes int8 to fit any of the small floats.
+    if result is values or (dtype.name not in EXTENDED and np.can_cast(values.dtype, dtype)):
+        return result, 0
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        return result, int(np.count_nonzero(result != values))
+    is_finite = np.isfinite(result)
+    return result, 0 if is_finite.all() else int(np.count_nonzero(np.isfinite(values) & ~is_finite))
 
 
 def as_bytes(array: HostArray) -> HostArray:

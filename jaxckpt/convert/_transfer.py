@@ -6,12 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxckpt._errors import ConversionError
 from jaxckpt._tree.assemble import assemble
-from jaxckpt._tree.dtypes import HostArray, aligned_empty
+from jaxckpt._tree.dtypes import HostArray, aligned_empty, converted
 from jaxckpt._tree.nodes import Array
 from jaxckpt.convert._plan import Part, Plan
 from jaxckpt.convert._views import Shape, shape_after, view, write
@@ -59,16 +58,7 @@ def compose(
 
 
 def cast(values: HostArray, dtype: np.dtype[Any], name: str) -> HostArray:
-    if values.dtype == dtype:
-        return values
-    with np.errstate(over="ignore", invalid="ignore"):
-        result = values.astype(dtype)
-    if np.can_cast(values.dtype, dtype):
-        return result
-    if jnp.issubdtype(dtype, jnp.inexact):
-        lost = not np.isfinite(result).all() and (np.isfinite(values) & ~np.isfinite(result)).any()
-    else:
-        lost = (result != values).any()
+    result, lost = converted(values, dtype)
     if lost:
         raise ConversionError(f"{name} is {dtype}, which cannot hold its {values.dtype} values.")
     return result

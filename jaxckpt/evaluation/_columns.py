@@ -119,7 +119,11 @@ def _fixed(values: Any, wanted: ColumnType | None) -> tuple[ColumnType, HostArra
                 # Arrow's text is UTF-8, which cannot hold a lone surrogate.
                 "".join(array.flat if cls is str else ()).encode()
                 return ColumnType(name, array.shape[1:]), array
+        are_whole = all(isinstance(value, int | np.integer) for value in array.flat)
         array = np.array(list(values))
+        # NumPy makes floats of integers on both sides of 2**63, which would round hashed ids.
+        if are_whole and array.dtype.kind == "f" and array.size:
+            array = np.array(list(values), np.uint64)
     if wanted is not None and is_loose and wanted.dtype not in TEXT and array.dtype.kind in "biuf":
         with np.errstate(all="ignore"):
             cast = array.astype(wanted.item_dtype)

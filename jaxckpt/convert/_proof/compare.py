@@ -138,7 +138,7 @@ def channels_moved(ours: Value, theirs: Value, tolerance: float) -> int:
         return 0
     features = mine.shape[-1]
     mine, other = mine.reshape(-1, features), other.reshape(-1, features)
-    for channels in divisors(features)[1:-1]:
+    for channels in _divisors(features)[1:-1]:
         moved = other.reshape(len(other), channels, -1).swapaxes(1, 2)
         estimate = relative_error(mine[:2], moved[:2].reshape(-1, features))
         if (
@@ -149,6 +149,6 @@ def channels_moved(ours: Value, theirs: Value, tolerance: float) -> int:
     return 0
 
 
-def divisors(number: int) -> list[int]:
+def _divisors(number: int) -> list[int]:
     low = [factor for factor in range(1, math.isqrt(number) + 1) if number % factor == 0]
     return sorted({*low, *(number // factor for factor in low)})

@@ -31,17 +31,17 @@ def explain(search: Search, fault: Fault) -> tuple[str, str]:
     """Returns a sentence on where the fault is, and one on its likely cause."""
     slot, by = fault.slot, "in shape" if fault.error == math.inf else f"by {fault.error:.2g}"
     if slot is not None and fault.is_own:
-        where = f"{name_of(search, slot)} differs {by}, though its input agrees."
+        where = f"{_name_of(search, slot)} differs {by}, though its input agrees."
         return where, _own_cause(search, slot, fault)
     feeders = search.slots.among(search.slots.feeders if slot is None else slot.feeders)
-    where = "The output" if slot is None else f"The input of {name_of(search, slot)}"
+    where = "The output" if slot is None else f"The input of {_name_of(search, slot)}"
     if slot is not None and fault.error == math.inf and slot.tap and slot.tap.input is not None:
         ours, theirs = search.board.graph.shape(slot.tap.input), fault.call and fault.call.input
         by += f": {list(ours)} in Flax, {list(theirs.array.shape)} in PyTorch" if theirs else ""
     return f"{where} differs {by}.", _cause_between(search, feeders, fault)
 
 
-def name_of(search: Search, slot: Slot) -> str:
+def _name_of(search: Search, slot: Slot) -> str:
     origins = dict.fromkeys(link.source.origin for link in search.board.chosen[slot].option)
     return slot.layer.name + (f" (PyTorch's {some([*origins], 3)})" if any(origins) else "")
 
@@ -87,7 +87,7 @@ def _cause_between(search: Search, feeders: list[Slot], fault: Fault) -> str:
     log = search.board.recording.log[slice(*span)]
     ours = _flax_operations(ops)
     theirs = [*dict.fromkeys(_call_text(*entry) for entry in log if _is_notable(entry[0]))]
-    start = name_of(search, feeders[-1]) if feeders else "the model's input"
+    start = _name_of(search, feeders[-1]) if feeders else "the model's input"
     end = "the output" if slot is None else slot.layer.name
     title = "between these two layers" if feeders and slot is not None else "between these two"
     lines = [
