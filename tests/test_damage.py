@@ -51,8 +51,6 @@ def test_damaged_latest_save_falls_back_to_the_one_before(run, backend):
             ckpt.restore(2)
 
 
-# When one read fails, Orbax closes its event loop under those still running.
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_partial_restore_gives_the_right_value_or_an_error(run, backend):
     params = np.random.default_rng(0).random(5000)
     ckpt = jaxckpt.Checkpoint(run, backend=backend)

@@ -66,13 +66,14 @@ class Arrays(type_handlers.NumpyHandler):  # type: ignore[misc]
         return []
 
     async def deserialize(self, infos: Sequence[Any], args: Sequence[ReadInto]) -> list[None]:
-        specs = [type_handlers.get_json_tspec_read(info, True) for info in infos]
+        # Orbax asks for the scalars too. They are not opened, so none is under way after a failure.
+        wanted = [(info, arg.array) for info, arg in zip(infos, args, strict=True) if arg.array]
+        specs = [type_handlers.get_json_tspec_read(info, True) for info, _ in wanted]
         stores = await _all(tensorstore.open(s, open=True, context=self._context) for s in specs)
         reads = (
-            (arg.array, store, cell)
-            for arg, store in zip(args, stores, strict=True)
-            if arg.array is not None
-            for cell in arg.array.cells()
+            (array, store, cell)
+            for (_, array), store in zip(wanted, stores, strict=True)
+            for cell in array.cells()
         )
 
         async def work() -> None:
