@@ -175,7 +175,8 @@ def main(name, *options):
     forbid_new_packages()
     used = int(re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
     resource.setrlimit(resource.RLIMIT_DATA, (used + MEMORY_CAP, -1))
-    limits = ["-timeout=20", "-max_len=8000", "-rss_limit_mb=4096"]
+    # libFuzzer's own limit goes by a peak that a process inherits from its parent.
+    limits = ["-timeout=20", "-max_len=8000", "-rss_limit_mb=0"]
     atheris.Setup([sys.argv[0], str(corpus), *limits, *options], read, **extra)
     atheris.Fuzz()
 

@@ -63,7 +63,6 @@ def test_orbax_leaves_that_share_a_name_are_damage(run):
         jaxckpt.load(run)
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("ocdbt", [True, False])
 def test_orbax_item_with_a_file_gone_is_right_or_damaged(run, ocdbt):
     ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=ocdbt)).save(run, tree())

@@ -70,7 +70,9 @@ def test_every_jax_dtype_comes_back(run, backend):
     names += [name for name in ml_dtypes.__all__ if name.startswith(("float8", "bfloat"))]
     names += ["int4", "uint4", "int2", "uint2", "float4_e2m1fn"]
     values = np.array([[1, 0], [1, 1]])
-    tree = {n: jnp.asarray(values.astype(getattr(jnp, n))) for n in names if hasattr(jnp, n)}
+    tree = {n: values.astype(getattr(jnp, n)) for n in names if hasattr(jnp, n)}
+    # JAX 0.12 has a name for this one, but cannot make an array of it.
+    tree = {n: x if n == "float8_e5m3fnu" else jnp.asarray(x) for n, x in tree.items()}
     assert {"bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3"} <= set(tree)
     jaxckpt.save(run, tree, backend=backend)
     assert_same(jaxckpt.load(run), tree)
@@ -84,7 +86,7 @@ def test_arrays_that_span_checksum_blocks_come_back(run, backend):
     assert_same(jaxckpt.load(run), tree)
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.bool_, jnp.int4])
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.bool_, jnp.uint1])
 def test_thousands_of_like_arrays_come_back_whatever_debugging_is_on(run, dtype):
     """So many take a way of their own to the device."""
     rng = np.random.default_rng(0)

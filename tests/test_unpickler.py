@@ -39,7 +39,9 @@ def everything():
         "dtypes": [np.array(["é", "ab"]), np.array([True]), np.array(["2020"], "M8[D]")],
         "scalars": {np.int64(1): np.float32(2), "s": np.str_("a"), "d": np.dtype("f2")},
         "jax": [jnp.ones(100), jnp.ones(2, jnp.bfloat16), jnp.asarray(1.0)],
-        "keys": [jax.random.key(1), jax.random.key(2, impl="unsafe_rbg")],
+        "keys": [
+            jax.random.key(1, impl=impl) for impl in ("threefry2x32", "unsafe_rbg", "philox4x32")
+        ],
         "mappings": [collections.OrderedDict(b=1, a=2), collections.defaultdict(list, a=[1])],
         "flax": [FrozenDict(a={"b": jnp.ones(1)}), nnx.State({"w": nnx.Param(jnp.ones(1))})],
         "optax": optax.adamw(optax.constant_schedule(1)).init({"w": jnp.ones(2)}),

@@ -109,6 +109,10 @@ class _Strings(type_handlers.StringHandler):  # type: ignore[misc]
             (infos[0].parent_dir / "_strings.json").write_text(json.dumps(strings))
         return []
 
+    async def deserialize(self, infos: Sequence[Any], args: Any) -> list[None]:
+        """The manifest has them."""
+        return [None] * len(infos)
+
 
 def registry(context: Any, process: int) -> Any:
     turn = asyncio.Lock()

@@ -131,11 +131,12 @@ def only_as_a_part(resolve: Resolver, call: Call) -> Any:
 
 
 _PRNG_MODULES = [f"jax._src.{name}" for name in ("prng", "random.prng")]
-_GENERATOR_MODULES = [*_PRNG_MODULES, "jax._src.random.threefry2x32", "jax._src.random.rbg"]
+_GENERATORS = ("threefry2x32", "threefry4x32", "philox2x32", "philox4x32", "rbg")
+_GENERATOR_MODULES = [*_PRNG_MODULES, *(f"jax._src.random.{name}" for name in _GENERATORS)]
 _GENERATOR_FUNCTIONS = [
     f"{generator}_{function}"
-    for generator in ("threefry", "_rbg", "_unsafe_rbg")
-    for function in ("seed", "split", "random_bits", "fold_in")
+    for generator in (*_GENERATORS, "threefry", "_rbg", "_unsafe_rbg")
+    for function in ("seed", "split", "random_bits", "raw_bits", "fold_in")
 ]
 
 RULES: dict[Global, Rule] = {

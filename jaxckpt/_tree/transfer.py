@@ -56,4 +56,7 @@ def _crowds(values: Mapping[Array, Any], places: Mapping[Array, Any]) -> Iterato
             alike[value.shape, value.dtype].append(node)
     # Under a mesh, the results would be replicated over it.
     if jax.sharding.get_abstract_mesh().empty:
-        yield from (crowd for crowd in alike.values() if len(crowd) >= _LEAST_CROWD)
+        for (_, dtype), crowd in alike.items():
+            # XLA can hold some narrow dtypes that it cannot run a program on.
+            if len(crowd) >= _LEAST_CROWD and (dtype.isbuiltin == 1 or dtype.name == "bfloat16"):
+                yield crowd
