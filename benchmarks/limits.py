@@ -32,7 +32,9 @@ def holdings() -> list[float]:
 def leaks(folder: Path, backend: str) -> list[list[str]]:
     ckpt, marks = jaxckpt.Checkpoint(folder, backend=backend), []
     for step in range(1, 10_001):
-        ckpt.save(jaxckpt.State({"w": np.full(1000, step)}, step=step), wait=step % 2 == 0)
+        ckpt.save(
+            jaxckpt.State([np.full(100, step) for _ in range(10)], step=step), wait=step % 2 == 0
+        )
         if step in (1000, 10_000):
             marks.append(holdings())
     names = ("resident MiB", "threads", "descriptors")

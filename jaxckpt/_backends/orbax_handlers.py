@@ -7,6 +7,7 @@ write the same format from a snapshot on the host.
 import asyncio
 import dataclasses
 import json
+import math
 from collections.abc import Awaitable, Iterable, Sequence
 from typing import Any
 
@@ -19,6 +20,13 @@ from jaxckpt._backends.orbax_chunks import Incoming, Outgoing
 from jaxckpt._tree.shards import Shards
 
 _CHUNKS_IN_FLIGHT = 8
+# Orbax cuts a chunk again if it would not fit in a data file.
+_LARGEST_PLAIN_CHUNK = 32 << 20
+
+
+def _named(spec: dict[str, Any], info: Any) -> dict[str, Any]:
+    """Points one array's spec at another. TensorStore leaks a little with each that Orbax makes."""
+    return spec | {"kvstore": spec["kvstore"] | {"path": info.name}}
 
 
 async def _all(pending: Iterable[Awaitable[Any]]) -> list[Any]:
@@ -42,15 +50,24 @@ class Arrays(type_handlers.NumpyHandler):  # type: ignore[misc]
         super().__init__()
         self._context, self._process, self._turn = context, process, turn
 
+    def _spec(self, array: Outgoing, info: Any) -> Any:
+        return type_handlers.get_json_tspec_write(
+            info, True, array.value.shape, array.chunk, array.value.dtype, self._process
+        )
+
     async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any) -> list[Any]:
         transaction = tensorstore.Transaction(atomic=True)
         # Each process has a store of its own. The first one's describes every array.
         mode: Any = {"create": True} if self._process == 0 else {"assume_metadata": True}
 
+        model = self._spec(values[0], infos[0])
+
         async def write(array: Outgoing, info: Any) -> None:
-            spec = type_handlers.get_json_tspec_write(
-                info, True, array.value.shape, array.chunk, array.value.dtype, self._process
-            )
+            if math.prod(array.chunk) * array.value.dtype.itemsize > _LARGEST_PLAIN_CHUNK:
+                spec = self._spec(array, info)
+            else:
+                metadata = model["metadata"] | {"shape": array.value.shape, "chunks": array.chunk}
+                spec = _named(model, info) | {"metadata": metadata, "dtype": array.value.dtype.name}
             store = await tensorstore.open(
                 spec, open=True, context=self._context, transaction=transaction, **mode
             )
@@ -68,7 +85,8 @@ class Arrays(type_handlers.NumpyHandler):  # type: ignore[misc]
     async def deserialize(self, infos: Sequence[Any], args: Sequence[ReadInto]) -> list[None]:
         # Orbax asks for the scalars too. They are not opened, so none is under way after a failure.
         wanted = [(info, arg.array) for info, arg in zip(infos, args, strict=True) if arg.array]
-        specs = [type_handlers.get_json_tspec_read(info, True) for info, _ in wanted]
+        model = type_handlers.get_json_tspec_read(infos[0], True)
+        specs = [_named(model, info) for info, _ in wanted]
         stores = await _all(tensorstore.open(s, open=True, context=self._context) for s in specs)
         reads = (
             (array, store, cell)
