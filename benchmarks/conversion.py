@@ -90,7 +90,8 @@ def race(path: Path, transposed: bool) -> list[list[str]]:
 def main(argv: list[str]) -> None:
     if MEMORY.value:
         target, _ = abstract_target(), jnp.zeros(1).block_until_ready()
-        peak = extra_peak_bytes(lambda: jaxckpt.from_torch(MEMORY.value, target).weights)
+        from_torch = jaxckpt.from_torch  # Its package is imported here.
+        peak = extra_peak_bytes(lambda: from_torch(MEMORY.value, target).weights)
         print(f"{peak / sum(4 * leaf.size for leaf in jax.tree.leaves(target)):.2f}", end="")
         return
     rows = []

@@ -7,19 +7,22 @@ import functools
 import gc
 import os
 import re
+import shutil
 import statistics
 import tempfile
 from pathlib import Path
 
 import numpy as np
 from absl import app, flags, logging
-from measure import print_table, timed
+from contestants import Pickle
+from measure import evict, print_table, timed
 
 import jaxckpt
 
 FOLDER = flags.DEFINE_string("folder", ".", "A folder on the disk to measure.")
 ONLY = flags.DEFINE_list("only", ["leaks", "leaves", "bytes", "kept"], "What to measure.")
-BACKENDS = flags.DEFINE_list("backends", ["pickle", "orbax"], "On which backends.")
+BACKENDS = flags.DEFINE_list("backends", ["pickle", "orbax", "plain pickle"], "What to run.")
+ROUNDS = flags.DEFINE_integer("rounds", 3, "How many times each size is saved and restored.")
 GIB = 1 << 30
 
 
@@ -44,17 +47,27 @@ def leaks(folder: Path, backend: str) -> list[list[str]]:
     ]
 
 
-def round_trip(folder: Path, backend: str, leaves: int, size: int) -> list[float]:
-    """Returns the seconds of a save and of a restore. The saved tree is dropped in between."""
+def once(folder: Path, backend: str, leaves: int, size: int) -> tuple[float, float]:
+    """Returns the seconds of a save and of a cold restore. The saved tree is dropped in between."""
     noise = np.random.default_rng(0).integers(0, 256, min(size, 1 << 20), np.uint8)
     tree = [np.resize(noise, size) for _ in range(leaves)]
-    save = timed(functools.partial(jaxckpt.save, folder, tree, backend=backend))[0]
+    (path := folder / "tree").mkdir()
+    write, read = functools.partial(jaxckpt.save, backend=backend), jaxckpt.load
+    if backend == "plain pickle":
+        write, read = Pickle().save, functools.partial(Pickle().restore, like=None)
+    save = timed(functools.partial(write, path, tree))[0]
     del tree
-    restore, tree = timed(functools.partial(jaxckpt.load, folder))
+    evict(path)
+    restore, tree = timed(functools.partial(read, path))
     assert len(tree) == leaves and all(np.array_equal(x[-noise.size :], noise) for x in tree)
-    del tree
-    jaxckpt.save(folder, None)
-    return [save, restore]
+    shutil.rmtree(path)
+    os.sync()
+    return save, restore
+
+
+def round_trip(folder: Path, backend: str, leaves: int, size: int) -> list[float]:
+    rounds = [once(folder, backend, leaves, size) for _ in range(ROUNDS.value)]
+    return [statistics.median(seconds) for seconds in zip(*rounds, strict=True)]
 
 
 def growth(what: str, factor: float, small: list[float], large: list[float]) -> list[list[str]]:
@@ -65,8 +78,13 @@ def growth(what: str, factor: float, small: list[float], large: list[float]) -> 
 
 
 def leaves(folder: Path, backend: str) -> list[list[str]]:
-    _, few, many = (round_trip(folder, backend, n, 1024) for n in (10, 5000, 50_000))
-    return growth("at 5,000 and 50,000 leaves", 10, few, many)
+    once(folder, backend, 10, 1024)
+    few, many = (round_trip(folder, backend, n, 1024) for n in (5000, 50_000))
+    rows = growth("at 5,000 and 50,000 leaves", 10, few, many)
+    if backend == "pickle":
+        most = round_trip(folder, backend, 200_000, 1024)
+        rows += growth("at 50,000 and 200,000 leaves", 4, many, most)
+    return rows
 
 
 def nbytes(folder: Path, backend: str) -> list[list[str]]:
@@ -93,8 +111,9 @@ def main(argv: list[str]) -> None:
     measures = {"leaks": leaks, "leaves": leaves, "bytes": nbytes, "kept": kept}
     for backend in BACKENDS.value:
         rows = []
-        # What a folder of many saves costs does not depend on their backend.
-        for name in [name for name in ONLY.value if name != "kept" or backend == "pickle"]:
+        # Many saves cost the same on either backend. Plain pickle shows the machine's own growth.
+        left_out = {"orbax": ["kept"], "plain pickle": ["kept", "leaks", "leaves"]}.get(backend, [])
+        for name in [name for name in ONLY.value if name not in left_out]:
             with tempfile.TemporaryDirectory(prefix="benchmark-", dir=FOLDER.value) as folder:
                 rows += measures[name](Path(folder), backend)
         print_table([backend, "small", "large", "time's growth / the job's"], rows)

@@ -49,7 +49,8 @@ def race(path: Path) -> list[list[str]]:
 
 def main(argv: list[str]) -> None:
     if MEMORY.value:
-        peak = extra_peak_bytes(lambda: jaxckpt.read_torch(MEMORY.value)["layer31.weight"])
+        read_torch = jaxckpt.read_torch  # Its package is imported here.
+        peak = extra_peak_bytes(lambda: read_torch(MEMORY.value)["layer31.weight"])
         print(f"{peak / (np.prod(SHAPE) * 4):.2f}", end="")
         return
     times, memory = [], []
