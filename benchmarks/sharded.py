@@ -18,12 +18,12 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 from absl import app, flags, logging
+from contestants import Jaxckpt
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 from measure import extra_peak_bytes, print_table, spread, sync_all, timed
-
-import jaxckpt
 
 ROUNDS = flags.DEFINE_integer("rounds", 5, "How many times each contestant runs.")
 FOLDER = flags.DEFINE_string("folder", ".", "A folder on the disk to measure.")
@@ -49,20 +49,8 @@ def template(*spec: str | None, leaves: int = LEAVES) -> dict[str, jax.ShapeDtyp
     return {f"leaf_{index}": leaf for index in range(leaves)}
 
 
-class Jaxckpt:
-    def save(self, path: Path, tree: dict) -> None:
-        jaxckpt.Checkpoint(path).save(jaxckpt.State(tree))
-
-    def restore(self, path: Path, like: dict) -> dict:
-        ckpt = jaxckpt.Checkpoint(path)
-        ckpt.state.params = like
-        return ckpt.restore().params
-
-
 class Orbax:
     def __init__(self) -> None:
-        import orbax.checkpoint as ocp
-
         self.checkpointer = ocp.StandardCheckpointer()
 
     def save(self, path: Path, tree: dict) -> None:
@@ -83,7 +71,7 @@ def together(action, *args):
 
 def race(folder: Path) -> None:
     tree, seconds = random_state(), collections.defaultdict(list)
-    tools = {"jaxckpt": Jaxckpt(), "Orbax": Orbax()}
+    tools = {"jaxckpt": Jaxckpt("orbax"), "Orbax": Orbax()}
     restores = {"restore": template("x"), "restore by columns": template(None, "x")}
     same = jax.jit(lambda a, b: (a == b).all())
     for seed in range(ROUNDS.value):
@@ -110,7 +98,7 @@ def race(folder: Path) -> None:
 
 def memory(task: str, folder: Path) -> None:
     """Prints the largest rise in a process's peak memory, as a share of its own shards."""
-    tool, spec = Jaxckpt(), (None, "x") if task == "restore by columns" else ("x",)
+    tool, spec = Jaxckpt("orbax"), (None, "x") if task == "restore by columns" else ("x",)
     # Loading the libraries is no cost of the state's.
     tool.save(folder / "small", random_state(1))
     tool.restore(folder / "small", template("x", leaves=1))
