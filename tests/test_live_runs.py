@@ -1,6 +1,8 @@
 """Several programs on one folder at once: two jobs by mistake, and an evaluator."""
 
 import logging
+import os
+import shutil
 import subprocess
 
 import numpy as np
@@ -88,3 +90,17 @@ def test_a_run_is_told_once_that_another_job_saves_into_it(run, caplog):
         ours.save(state_at(step + 1))
     assert [record.levelno for record in caplog.records] == [logging.WARNING]
     assert f"Another job has saved to {run}" in caplog.text
+
+
+def test_save_that_another_job_deletes_at_the_same_time_is_no_failure(run, monkeypatch, caplog):
+    ckpt = save_steps(run, [1], keep=jaxckpt.Keep(last=1))
+    old, real_unlink = ckpt.history()[0].path, os.unlink
+
+    def unlink(path, **options):
+        real_unlink(path, **options)
+        if path == f"{old}/manifest.json":
+            shutil.rmtree(old)
+
+    monkeypatch.setattr(os, "unlink", unlink)
+    ckpt.save(state_at(2))
+    assert (caplog.text, len(os.listdir(run))) == ("", 1)

@@ -143,7 +143,9 @@ def delete(commit: Commit) -> None:
 def erase(folder: Location) -> None:
     if (folder / manifest.NAME).exists():
         (folder / manifest.NAME).remove()
-        folder.sync()
+        # Another job's retention may be deleting it too.
+        with contextlib.suppress(*ABSENT):
+            folder.sync()
     folder.remove()
     folder.parent.sync()
 
