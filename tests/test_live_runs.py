@@ -7,7 +7,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from helpers import assert_same, flip, python_command, save_steps, state_at
+from helpers import assert_same, flip, python, python_command, save_steps, state_at, steps
 
 import jaxckpt
 
@@ -104,3 +104,30 @@ def test_save_that_another_job_deletes_at_the_same_time_is_no_failure(run, monke
     monkeypatch.setattr(os, "unlink", unlink)
     ckpt.save(state_at(2))
     assert (caplog.text, len(os.listdir(run))) == ("", 1)
+
+
+def test_save_is_spared_by_another_job_until_its_last_sync(run, monkeypatch):
+    real_replace = os.replace
+
+    def replace(source, target):
+        real_replace(source, target)
+        monkeypatch.undo()
+        code = "import helpers, jaxckpt; helpers.save_steps(sys.argv[1], [2], keep=jaxckpt.Keep(1))"
+        python(code, run)
+
+    monkeypatch.setattr(os, "replace", replace)
+    save_steps(run, [1])
+    assert steps(run) == [1, 2]
+
+
+def test_run_is_not_taken_for_empty_when_its_only_listed_save_has_just_gone(run, monkeypatch):
+    (old,) = (info.path for info in save_steps(run, [1]).history())
+    stale = [name := os.path.basename(old), f"{name}.unfinished-{'0' * 16}-1"]
+    save_steps(run, [2], keep=jaxckpt.Keep(last=1))
+
+    def listdir(path):
+        monkeypatch.undo()
+        return stale
+
+    monkeypatch.setattr(os, "listdir", listdir)
+    assert steps(run) == [2]

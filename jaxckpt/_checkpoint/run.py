@@ -39,6 +39,11 @@ class Run:
             )
         names = self.root.names()
         commits = commit.commits_among(self.root, names, self._commits)
+        # A live run may have replaced every listed save before its manifest was looked for.
+        while not commits and any(map(commit.is_ours, names)):
+            if names == (names := self.root.names()):
+                break
+            commits = commit.commits_among(self.root, names, self._commits)
         own = {name: self._own.get(name) or OwnSave(c.folder, c) for name, c in commits.items()}
         self._commits, self._own = commits, own
         saves, others = list(own.values()), [name for name in names if name not in own]
@@ -198,8 +203,12 @@ class Run:
     def prune(self, keep: Keep, protected: Collection[str] = ()) -> None:
         """Deletes the expired saves. The new save is durable, so a failure is only logged."""
         try:
-            for save in self.expired(keep, protected):
-                delete_if_sound(save)
+            found = self.expired(keep, protected)
+            # Another job's save is in flight until its marker goes, even with a manifest.
+            busy = commit.in_use(self.root) if found else ()
+            for save in found:
+                if save.folder not in busy:
+                    delete_if_sound(save)
         except (OSError, CheckpointError) as error:
             _LOG.warning("Could not delete the old saves of %s: %s", self.root, error)
 

@@ -219,6 +219,16 @@ def markers(root: Location) -> list[Marker]:
     return _markers_among(root, root.names())
 
 
+def in_use(root: Location) -> set[Location]:
+    """Returns the folders that a live process is at work on, committed or not."""
+    found = set()
+    for marker in markers(root):
+        with contextlib.suppress(*ABSENT):
+            if not marker.is_abandoned():
+                found.add(marker.folder)
+    return found
+
+
 def _markers_among(root: Location, names: Collection[str]) -> list[Marker]:
     matches = filter(None, (_MARKER.fullmatch(name) for name in names if ".unfinished-" in name))
     return [
