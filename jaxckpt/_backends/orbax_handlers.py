@@ -19,7 +19,8 @@ from orbax.checkpoint import type_handlers
 from jaxckpt._backends.orbax_chunks import Incoming, Outgoing
 from jaxckpt._tree.shards import Shards
 
-_CHUNKS_IN_FLIGHT = 8
+# A chunk that is cut into shards needs memory of its own on the way, so fewer go at once.
+_CHUNKS_IN_FLIGHT, _CHUNKS_IN_FLIGHT_TO_SHARDS = 8, 4
 # Orbax cuts a chunk again if it would not fit in a data file.
 _LARGEST_PLAIN_CHUNK = 32 << 20
 
@@ -101,7 +102,9 @@ class Arrays(type_handlers.NumpyHandler):  # type: ignore[misc]
             finally:
                 reads.close()
 
-        await _all(work() for _ in range(_CHUNKS_IN_FLIGHT))
+        is_sharded = any(array.result.tile != array.result.shape for _, array in wanted)
+        workers = _CHUNKS_IN_FLIGHT_TO_SHARDS if is_sharded else _CHUNKS_IN_FLIGHT
+        await _all(work() for _ in range(workers))
         return [None] * len(infos)
 
 
