@@ -6,7 +6,6 @@ It needs 12 GiB of free memory and disk. `--only` picks from leaks, leaves, byte
 import functools
 import gc
 import os
-import re
 import shutil
 import statistics
 import tempfile
@@ -15,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from absl import app, flags, logging
 from contestants import Pickle
-from measure import evict, print_table, timed
+from measure import evict, print_table, status, timed
 
 import jaxckpt
 
@@ -28,8 +27,7 @@ GIB = 1 << 30
 
 def holdings() -> list[float]:
     gc.collect()
-    resident = re.search(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[1]
-    return [int(resident) / 1024, *(len(os.listdir(f"/proc/self/{n}")) for n in ("task", "fd"))]
+    return [status("VmRSS") / 2**20, *(len(os.listdir(f"/proc/self/{n}")) for n in ("task", "fd"))]
 
 
 def leaks(folder: Path, backend: str) -> list[list[str]]:

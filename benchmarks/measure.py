@@ -18,12 +18,13 @@ def timed(action: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
+def status(field: str) -> int:
+    """Returns one of this process's sizes in bytes, such as `VmRSS`. Linux only."""
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
 def extra_peak_bytes(action: Callable[[], Any]) -> int:
     """Returns how far `action` raises this process's resident memory at its peak. Linux only."""
-
-    def status(field: str) -> int:
-        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
-
     Path("/proc/self/clear_refs").write_text("5")  # Sets the peak back to the present size.
     before = status("VmRSS")
     jax.block_until_ready(action())

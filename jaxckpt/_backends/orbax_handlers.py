@@ -86,6 +86,8 @@ class Arrays(type_handlers.NumpyHandler):  # type: ignore[misc]
     async def deserialize(self, infos: Sequence[Any], args: Sequence[ReadInto]) -> list[None]:
         # Orbax asks for the scalars too. They are not opened, so none is under way after a failure.
         wanted = [(info, arg.array) for info, arg in zip(infos, args, strict=True) if arg.array]
+        if not wanted:
+            return [None] * len(infos)
         model = type_handlers.get_json_tspec_read(infos[0], True)
         specs = [_named(model, info) for info, _ in wanted]
         stores = await _all(tensorstore.open(s, open=True, context=self._context) for s in specs)

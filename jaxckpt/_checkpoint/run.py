@@ -41,7 +41,8 @@ class Run:
         commits = commit.commits_among(self.root, names, self._commits)
         # A live run may have replaced every listed save before its manifest was looked for.
         while not commits and any(map(commit.is_ours, names)):
-            if names == (names := self.root.names()):
+            before, names = names, self.root.names()
+            if names == before:
                 break
             commits = commit.commits_among(self.root, names, self._commits)
         own = {name: self._own.get(name) or OwnSave(c.folder, c) for name, c in commits.items()}
@@ -190,9 +191,8 @@ class Run:
     def expired(self, keep: Keep, protected: Collection[str] = ()) -> list[Save]:
         """Returns the committed saves that neither `keep` nor `protected` spares."""
         summaries, spared = self.summaries(), {(self.root / name).path for name in protected}
-        saves = {save.folder.path: save for save in summaries if save.commit}
+        saves = {s.folder.path: s for s in summaries if s.commit and s.folder.path not in spared}
         infos = [s.info for s in summaries.values() if s.info.path in saves]
-        infos = [info for info in infos if info.path not in spared]
         found = expired(infos, keep)
         if self._damaged:
             # A save that failed a checksum must not take the place of a sound one.

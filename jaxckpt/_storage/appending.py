@@ -36,6 +36,7 @@ def cached(file: BinaryIO) -> Write:
         try:
             written += file.write(data)
         except OSError as error:
+            # The caller may hold the file open across calls, outside what names its errors.
             error.filename = file.name
             raise
         if written - started >= _WRITE_BACK and hasattr(os, "posix_fadvise"):

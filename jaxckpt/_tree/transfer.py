@@ -50,13 +50,14 @@ def _crowds(values: Mapping[Array, Any], places: Mapping[Array, Any]) -> Iterato
     """Yields the large groups of small, like arrays that go to a default device on the CPU."""
     if len(places) < _LEAST_CROWD or jax.default_backend() != "cpu":
         return
+    # Under a mesh, the results would be replicated over it.
+    if not jax.sharding.get_abstract_mesh().empty:
+        return
     alike = collections.defaultdict(list)
     for node, place in places.items():
         if place is None and type(value := values[node]) is np.ndarray and value.nbytes <= _SMALL:
             alike[value.shape, value.dtype].append(node)
-    # Under a mesh, the results would be replicated over it.
-    if jax.sharding.get_abstract_mesh().empty:
-        for (_, dtype), crowd in alike.items():
-            # XLA can hold some narrow dtypes that it cannot run a program on.
-            if len(crowd) >= _LEAST_CROWD and (dtype.isbuiltin == 1 or dtype.name == "bfloat16"):
-                yield crowd
+    for (_, dtype), crowd in alike.items():
+        # XLA can hold some narrow dtypes that it cannot run a program on.
+        if len(crowd) >= _LEAST_CROWD and (dtype.isbuiltin == 1 or dtype.name == "bfloat16"):
+            yield crowd
