@@ -9,6 +9,9 @@ from typing import Any
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 
+MOST_ROWS = 20
+"""How many places an error lists, however many there are."""
+
 BAD_DATA = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 """What Python raises when code takes a file's data for something that it is not."""
 
@@ -62,15 +65,25 @@ def choices(given: object, known: Iterable[str]) -> str:
     names = list(known)
     if close := difflib.get_close_matches(str(given), names, n=1):
         return f"Did you mean {close[0]!r}?"
-    return f"Choose from {', '.join(map(repr, names))}."
+    return f"Choose from {some([repr(name) for name in names], 50)}."
 
 
-def columns(rows: Sequence[tuple[str, str]], most: int | None = None) -> str:
-    """Returns indented lines of a name and a remark, with the remarks aligned."""
+def columns(rows: Sequence[tuple[str, str]], most: int | None = MOST_ROWS) -> str:
+    """Returns indented lines of a name and a remark, with the remarks aligned.
+
+    Args:
+        most: How many rows to show. By default few enough for an error, and with None all.
+    """
     if most is not None and len(rows) > most:
         rows = [*rows[:most], ("...", f"and {len(rows) - most:,} more")]
     width = max((len(name) for name, _ in rows), default=0)
     return "\n".join(f"  {name:<{width}}  {remark}" for name, remark in rows)
+
+
+def lines(texts: Sequence[str]) -> str:
+    """Returns one line for each text, up to `MOST_ROWS`, and then says how many are left."""
+    more = [f"... and {len(texts) - MOST_ROWS:,} more"] if len(texts) > MOST_ROWS else []
+    return "\n".join([*texts[:MOST_ROWS], *more])
 
 
 def some(names: Sequence[str], most: int = 8) -> str:
@@ -78,6 +91,6 @@ def some(names: Sequence[str], most: int = 8) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
-def count(number: int, noun: str) -> str:
+def count(number: int, noun: str, plural: str = "") -> str:
     """Returns '1 place' or '2 places'."""
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    return f"{number:,} {noun if number == 1 else plural or f'{noun}s'}"

@@ -58,12 +58,12 @@ def test_replaced_save_stays_only_while_it_is_the_best(run, backend, loss, kept,
     assert_same(ckpt.restore("best"), state_at(1, value=best))
 
 
-def test_after_a_rollback_latest_is_the_newest_commit(run, backend):
+def test_after_going_back_latest_is_the_newest_commit(run, backend):
     save_steps(run, [10, 20, 30], backend=backend)
     ckpt = jaxckpt.Checkpoint(run, backend=backend)
     ckpt.restore(10)
     ckpt.save(state_at(11))
-    assert steps(run) == [20, 30, 11]
+    assert steps(run) == [10, 20, 30, 11]
     assert_same(jaxckpt.Checkpoint(run).restore(), state_at(11))
 
 

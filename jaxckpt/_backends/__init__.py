@@ -1,13 +1,13 @@
 """The two ways to lay a save's data out in its folder: pickles, and an Orbax checkpoint."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Set
 from typing import Protocol
 
 from jaxckpt._backends import orbax_backend, orbax_calls, pickle_backend
 from jaxckpt._errors import CheckpointError, choices
 from jaxckpt._storage.location import Location
 from jaxckpt._storage.manifest import Contents
-from jaxckpt._tree.nodes import Node
+from jaxckpt._tree.nodes import Array, Node
 from jaxckpt._tree.shards import Boxes, Parts
 
 
@@ -15,13 +15,21 @@ class Backend(Protocol):
     def prepare(self) -> bool:
         """Imports what `write` needs. Returns whether a write can go on while Python exits."""
 
+    def arrange(self, items: Mapping[str, Node], data: Parts) -> tuple[Mapping[str, Node], Parts]:
+        """Returns the items and their data in the form in which this backend stores them."""
+
     def write(self, folder: Location, items: Mapping[str, Node], data: Parts) -> Contents:
         """Writes `items` into `folder`, and syncs every file and subfolder."""
 
     def read(
-        self, folder: Location, contents: Contents, names: Collection[str], boxes: Boxes
+        self,
+        folder: Location,
+        contents: Contents,
+        names: Collection[str],
+        wanted: Set[Array],
+        boxes: Boxes,
     ) -> Parts:
-        """Returns the arrays of the named items, or just their `boxes`, under checksums."""
+        """Returns the `wanted` arrays of the named items, or their `boxes`, under checksums."""
 
 
 _BACKENDS: dict[str, Backend] = {"pickle": pickle_backend, "orbax": orbax_backend}

@@ -8,7 +8,7 @@ import collections
 import dataclasses
 import functools
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from typing import Any
 
 import jax
@@ -23,8 +23,9 @@ from jaxckpt._storage.checksums import FileSum
 from jaxckpt._storage.location import Location
 from jaxckpt._storage.manifest import Contents
 from jaxckpt._storage.threads import in_threads
+from jaxckpt._tree import stacking
 from jaxckpt._tree.dtypes import HostArray, as_bytes
-from jaxckpt._tree.nodes import Array, Node, arrays, leaves, path_name
+from jaxckpt._tree.nodes import Array, Node, arrays, arrays_at, path_name
 from jaxckpt._tree.shards import Boxes, Parts, Shards, whole_box
 
 # Small arrays lie within the index, which is compressed.
@@ -37,6 +38,10 @@ def prepare() -> bool:
     orbax_calls.import_orbax()
     # These releases refuse to start a thread from then on, and Orbax starts several.
     return not (3, 12, 0) <= sys.version_info[:3] < (3, 12, 3)
+
+
+def arrange(items: Mapping[str, Node], data: Parts) -> tuple[Mapping[str, Node], Parts]:
+    return stacking.stacked(items, data)
 
 
 def write(folder: Location, items: Mapping[str, Node], data: Parts) -> Contents:
@@ -94,16 +99,22 @@ def _synced(folder: Location, *names: str) -> dict[str, FileSum]:
     return {name: checksums.sum_file(folder / name) for name in files}
 
 
-def read(folder: Location, contents: Contents, names: Collection[str], boxes: Boxes) -> Parts:
+def read(
+    folder: Location, contents: Contents, names: Collection[str], wanted: Set[Array], boxes: Boxes
+) -> Parts:
     orbax_calls.check_reachable(folder)
-    is_whole = set(names) >= {name for name, node in contents.items.items() if arrays(node)}
+    is_whole = all(
+        node in wanted or node.stands_for
+        for item in contents.items.values()
+        for node in arrays(item)
+    )
     is_alone = jax.process_count() == 1
     if jax.process_index() == 0:
         checksums.check_sizes(folder, contents.files)
     # The chunks' checksums cover the values, so a second pass is made only where it is cheap.
     _check_files(folder, contents, with_data=is_whole and is_alone and folder.is_local)
     try:
-        return _restore(folder, contents, names, boxes)
+        return _restore(folder, contents, names, wanted, boxes)
     except (ValueError, RuntimeError, FileNotFoundError) as error:
         # The damaged file is the cause to report, unless others would have to wait for the search.
         _check_files(folder, contents, with_data=is_alone)
@@ -119,21 +130,27 @@ def _check_files(folder: Location, contents: Contents, *, with_data: bool) -> No
     )
 
 
-def _restore(folder: Location, contents: Contents, names: Collection[str], boxes: Boxes) -> Parts:
-    wanted = sum(node.nbytes for name in names for node in arrays(contents.items[name]))
-    if wanted > sum(file.size for file in contents.files.values()) + _MOST_INLINED:
+def _restore(
+    folder: Location, contents: Contents, names: Collection[str], wanted: Set[Array], boxes: Boxes
+) -> Parts:
+    nbytes = sum(node.nbytes for node in wanted)
+    if nbytes > sum(file.size for file in contents.files.values()) + _MOST_INLINED:
         raise CorruptError(f"The manifest in {folder} has more data than its files do.")
     incoming = {}
     for name in names:
-        found = [(p, n) for p, n in leaves(contents.items[name], (name,)) if isinstance(n, Array)]
+        found = list(arrays_at(contents.items[name], (name,)))
         if len(entries := contents.layout.get(name, [])) != len(found):
             raise CorruptError(f"The manifest in {folder} has no valid checksums for {name}.")
         for (path, node), entry in zip(found, entries, strict=True):
+            if node not in wanted:
+                continue
             result = Shards.empty(node, boxes.get(node) or [whole_box(node.stored_shape)])
             incoming[node] = Incoming.of(f"{path_name(path)} in {folder}", result, entry)
     if any(node.nbytes for node in incoming):
         items = {name: contents.items[name] for name in names}
-        orbax_calls.restore_into(folder, orbax_tree(items, incoming.__getitem__, lambda _: 0))
+        orbax_calls.restore_into(
+            folder, orbax_tree(items, lambda n: incoming.get(n, 0), lambda _: 0)
+        )
     for node, array in incoming.items():
         if node.nbytes:
             array.check_filled()

@@ -72,7 +72,8 @@ def join_shares(folder: Location) -> None:
     merge = import_orbax().type_handlers.merge_ocdbt_per_process_files
     _call(folder, _revocable_path, lambda path: asyncio.run(merge(path, _context(folder), False)))
     with (folder / FINISHED).create() as write:
-        write(b"This file is for Orbax. The commit is manifest.json.\n")
+        # It has no line ending, which git or a transfer in text mode could change.
+        write(b"This file is for Orbax. The commit is manifest.json.")
 
 
 def restore_into(folder: Location, wanted: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ import functools
 import math
 import pickle
 import struct
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,10 @@ def prepare() -> bool:
     return True
 
 
+def arrange(items: Mapping[str, Node], data: Parts) -> tuple[Mapping[str, Node], Parts]:
+    return items, data
+
+
 def write(folder: Location, items: Mapping[str, Node], data: Parts) -> Contents:
     files = {}
     layout: dict[str, list[Any]] = {}
@@ -48,11 +52,13 @@ def _is_unset(node: Node) -> bool:
     return is_none(node) or (isinstance(node, Branch) and not node.children)
 
 
-def read(folder: Location, contents: Contents, names: Collection[str], boxes: Boxes) -> Parts:
+def read(
+    folder: Location, contents: Contents, names: Collection[str], wanted: Set[Array], boxes: Boxes
+) -> Parts:
     data: dict[Array, HostArray | Shards] = {}
     for name in names:
         nodes, file = arrays(contents.items[name]), folder / f"{name}.pkl"
-        if file.name not in contents.files and not nodes:
+        if wanted.isdisjoint(nodes) and (nodes or file.name not in contents.files):
             continue
         offsets = contents.layout.get(name, [])
         if file.name not in contents.files or not _in_bounds(
@@ -60,13 +66,14 @@ def read(folder: Location, contents: Contents, names: Collection[str], boxes: Bo
         ):
             raise CorruptError(f"The manifest places arrays outside {file}.")
         checksums.check_size(file, contents.files[file.name])
-        placed = dict(zip(nodes, offsets, strict=True))
-        data |= _read_arrays(file, contents.files[file.name], placed, boxes)
+        placed = {node: at for node, at in zip(nodes, offsets, strict=True) if node in wanted}
+        is_whole = len(placed) == len(nodes) and boxes.keys().isdisjoint(nodes)
+        data |= _read_arrays(file, contents.files[file.name], placed, boxes, is_whole)
     return data
 
 
 def _read_arrays(
-    file: Location, expected: FileSum, offsets: Mapping[Array, int], boxes: Boxes
+    file: Location, expected: FileSum, offsets: Mapping[Array, int], boxes: Boxes, is_whole: bool
 ) -> Parts:
     """Rows go straight to their place. Other cuts are copied from a band of rows at a time."""
     data: dict[Array, HostArray | Shards] = {}
@@ -87,7 +94,7 @@ def _read_arrays(
             for first in range(start, stop, step):
                 box = ((first, min(first + step, stop)), *whole_box(result.shape[1:]))
                 bands.append((offset + first * row, result, box))
-    checksums.read_file(file, expected, into, only_those=not boxes.keys().isdisjoint(offsets))
+    checksums.read_file(file, expected, into, only_those=not is_whole)
     while bands:
         batch, size = [], 0
         while bands and size < _BAND:

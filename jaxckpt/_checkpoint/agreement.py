@@ -32,7 +32,7 @@ def check_same_state(team: Team, root: Location, items: Mapping[str, Node], data
     rows = rows or {"the order of keys": "which must be the same in each"}
     raise CheckpointError(
         f"Cannot save to {root}: the processes' states differ in {count(len(rows), 'place')}:\n"
-        f"{columns(list(rows.items()), most=20)}\n"
+        f"{columns(list(rows.items()))}\n"
         "One value is stored for each leaf. For what each process has of its own, store an array "
         "with a row for each: jax.experimental.multihost_utils.process_allgather(value)."
     )

@@ -22,42 +22,58 @@ _exiting = threading.Event()
 
 
 class Job:
-    """Runs one save in a thread."""
+    """Runs one save in a thread.
+
+    Whoever takes its lock first does the work, and waiting for the job is taking that lock. So no
+    moment of a Ctrl-C leaves anyone waiting for a thread that never started.
+    """
 
     def __init__(self, root: Location, work: Callable[[], None]) -> None:
         self._root = root.resolved()
         self._pid = os.getpid()
-        self._done = threading.Event()
-        self._error: BaseException | None = None
+        self._work: Callable[[], None] | None = work
+        self._lock = threading.Lock()
+        self._error: Exception | None = None
+
+    def start(self) -> None:
         _finish_at_exit()
         _unsettled.append(self)
         try:
-            threading.Thread(target=self._run, args=(work,), name="jaxckpt-save").start()
+            # The exit hook waits for it. Python's own wait would hang if its start were cut short.
+            threading.Thread(target=self.join, name="jaxckpt-save", daemon=True).start()
         except RuntimeError:  # The system has no thread to give.
-            self._run(work)
+            self.join()
+
+    def join(self) -> None:
+        # A forked child has the object, but not the thread.
+        if self._pid != os.getpid():
+            return
+        with self._lock:
+            if self._work is not None:
+                self._run(self._work)
+            if self._error is None:
+                self._settle()
 
     def _run(self, work: Callable[[], None]) -> None:
         try:
             work()
-            _unsettled.remove(self)
-        except BaseException as error:
+        except Exception as error:
             error.add_note(f"Raised by a background save to {self._root}, which was not stored.")
             self._error = error
             _LOG.error("The background save to %s failed: %s", self._root, error)
-        finally:
-            self._done.set()
+        # After a Ctrl-C the work stays, for the next to take the lock.
+        self._work = None
 
-    def join(self) -> None:
-        # A forked child has the object, but not the thread.
-        if self._pid == os.getpid():
-            self._done.wait()
+    def _settle(self) -> None:
+        with contextlib.suppress(ValueError):
+            _unsettled.remove(self)
 
     def finish(self) -> None:
         """Waits, and raises the save's failure if there is one that has not been raised."""
         self.join()
         error, self._error = self._error, None
         if error is not None and self._pid == os.getpid():
-            _unsettled.remove(self)
+            self._settle()
             raise error
 
 

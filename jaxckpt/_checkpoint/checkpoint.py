@@ -1,30 +1,34 @@
 """`Checkpoint`: a training state, and the folder that keeps its saves."""
 
+import contextlib
+import logging
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from jaxckpt._backends import backend_for_saving, backend_named
-from jaxckpt._checkpoint import background
+from jaxckpt._backends import backend_named
+from jaxckpt._checkpoint import background, curating, resume_probe
 from jaxckpt._checkpoint import state as states
+from jaxckpt._checkpoint.between_steps import BetweenSteps
 from jaxckpt._checkpoint.history_table import history_html
-from jaxckpt._checkpoint.info import SaveInfo, is_mapping, to_record
-from jaxckpt._checkpoint.keep import Keep, metrics_record
-from jaxckpt._checkpoint.preemption import Watch, signal_numbers
-from jaxckpt._checkpoint.restoring import Request, follow
-from jaxckpt._checkpoint.run import Run, stored_keep
+from jaxckpt._checkpoint.info import SaveInfo, is_mapping
+from jaxckpt._checkpoint.keep import Keep
+from jaxckpt._checkpoint.preemption import Watch, jax_says_stop, signal_numbers
+from jaxckpt._checkpoint.restoring import Request, follow, template_from
+from jaxckpt._checkpoint.run import Run, not_abandoned
+from jaxckpt._checkpoint.saver import Saver, saves_of_run
 from jaxckpt._checkpoint.saves import Save
 from jaxckpt._checkpoint.schedule import Schedule
-from jaxckpt._checkpoint.slips import Slips
 from jaxckpt._checkpoint.team import TIMEOUT, Team, check_timeout
-from jaxckpt._checkpoint.writing import PendingSave
-from jaxckpt._errors import CheckpointError, columns, count
+from jaxckpt._errors import CheckpointError
 from jaxckpt._storage.location import Location, PathLike
-from jaxckpt._tree import host
 from jaxckpt._tree.fit import Dtypes
-from jaxckpt._tree.flatten import flatten_for_saving
-from jaxckpt._tree.nodes import Branch
 from jaxckpt._tree.placing import Device
+
+_LOG = logging.getLogger("jaxckpt")
+
+# The other processes may be stuck in a step that this one never took, and the job has little time.
+_SECONDS_FOR_OTHERS_TO_FAIL = 30
 
 
 class Checkpoint:
@@ -40,7 +44,7 @@ class Checkpoint:
             several. Reading detects it.
         keep: Which saves stay. By default, the policy stored with the run, else `Keep()`.
         config: A ConfigDict or dict, stored as JSON with each save.
-        check_finite: Whether `save` refuses a state that holds NaN or infinity.
+        check_finite: Whether `save` refuses a state that shows a divergence.
         trusted: Whether pickles that jaxckpt did not write may run code when they are read.
         every_steps: Makes `maybe_save` save at each multiple of this number.
         every_seconds: Makes `maybe_save` save this long after the last save.
@@ -78,15 +82,11 @@ class Checkpoint:
         self._is_paced = every_steps is not None or every_seconds is not None
         self._preempted = False
         self._path = os.path.expanduser(os.fspath(path))
-        self._backend = backend
         self._keep = keep
-        self._config = config
-        self._check_finite = check_finite
+        self._saver = Saver(self._run, backend, keep, config, check_finite)
         self._state = states.State()
         self._restored: SaveInfo | None = None
-        self._unread: set[str] = set()
-        self._job: background.Job | None = None
-        self._slips = Slips(self._run.root)
+        self._between_steps: BetweenSteps | None = None
 
     def __repr__(self) -> str:
         return f"Checkpoint({self._path!r})"
@@ -100,11 +100,34 @@ class Checkpoint:
         self._watch.start()
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None = None, *exception: object) -> None:
         try:
-            self.wait()
+            try:
+                self.wait()
+            finally:
+                if kind is not None and self._watch.caught is not None:
+                    self._save_after_failure()
         finally:
+            self._between_steps = None
             self._watch.stop()
+
+    def _save_after_failure(self) -> None:
+        """Saves the last whole step, if the loop failed after a signal and before `maybe_save`."""
+        if self._between_steps is None:
+            return
+        try:
+            state = self._between_steps.recover(self._state)
+            if state is None:
+                raise CheckpointError("the state has changed since the last maybe_save")
+            timeout = min(self._timeout, _SECONDS_FOR_OTHERS_TO_FAIL)
+            Team.of_job("saving after a failure", timeout).together("failing", lambda: None)
+            self._saver.save(self._team("a save"), state, None, wait=True, cause="preempted")
+            self._preempted = True
+            _LOG.warning(
+                "The loop failed after a signal. Its last step is saved in %s.", self._path
+            )
+        except (CheckpointError, OSError) as error:
+            _LOG.error("The loop failed after a signal, and no last save was made: %s", error)
 
     @property
     def state(self) -> states.State:
@@ -168,17 +191,22 @@ class Checkpoint:
         if self._watch.is_on or self._schedule.seconds is not None:
             votes = self._team("maybe_save").poll(votes[0])
         is_preempted, is_due = map(any, zip(*votes, strict=True))
+        is_preempted = jax_says_stop() or is_preempted
+        self._between_steps = None
         if is_preempted:
             try:
                 self.wait()
             finally:
                 # An earlier save's failure must not cost the last chance to make one.
-                self._slips.forget_last()
-                self._save(metrics, wait=True)
+                self._save(metrics, wait=True, cause="preempted")
                 self._watch.answer()
                 self._preempted = True
         elif is_due := self._schedule.is_due_by_step(self._state) or is_due:
             self._save(metrics, wait=wait)
+        elif self._watch.is_on:
+            # A state that JAX cannot flatten must not stop training. `save` says what is wrong.
+            with contextlib.suppress(Exception):
+                self._between_steps = BetweenSteps(self._state)
         return is_preempted or is_due
 
     @property
@@ -189,70 +217,18 @@ class Checkpoint:
     def _team(self, task: str) -> Team:
         return Team.of_job(f"{task} in {self._run.root}", self._timeout)
 
-    def _save(self, metrics: Mapping[str, Any] | None, *, wait: bool) -> None:
-        self.wait()
-        team = self._team("a save")
-        backend = backend_for_saving(self._backend, self._run.root, team.size)
-        wait = not backend_named(backend).prepare() or wait or not background.can_start()
-        pending = team.together("saving", lambda: self._capture(team, backend, metrics, not wait))
-        write = pending.begin(
-            team, lambda: self._run.prune(pending.keep or Keep(), pending.protected)
+    def _save(
+        self, metrics: Mapping[str, Any] | None, *, wait: bool, cause: resume_probe.Cause = "asked"
+    ) -> None:
+        number = self._saver.save(
+            self._team("a save"), self._state, metrics, wait=wait, cause=cause
         )
-        self._unread = set()
-
-        def finish() -> None:
-            self._slips.committed(write())
-
-        if wait:
-            finish()
-        else:
-            self._job = background.Job(self._run.root, finish)
-        self._schedule.restart(pending.number)
-
-    def _capture(
-        self, team: Team, backend: str, metrics: Mapping[str, Any] | None, copy_numpy: bool
-    ) -> PendingSave:
-        """Does all the refusing and warning, before anything is written."""
-        root, state = self._run.root, self._state
-        tree, live = flatten_for_saving(states.fields_of(state), str(root))
-        assert isinstance(tree, Branch)
-        if unread := sorted(name for name in self._unread if not states.is_set(state, name)):
-            raise CheckpointError(
-                f"Saving to {root} would drop {', '.join(unread)}, which restore(only=...) did not "
-                "read. Restore or set them first."
-            )
-        unit, number = states.number_of(state)
-        # Only the first process commits and prunes, so the others need not know the run.
-        earlier = self._run.summaries(self._saves()) if team.leads else {}
-        keep = self._keep or stored_keep(earlier) or Keep()
-        record = metrics_record(metrics, keep)
-        data = host.snapshot(live, copy_numpy=copy_numpy)
-        if self._check_finite and (bad := host.non_finite(tree, data)):
-            raise CheckpointError(
-                f"Not saving {unit} {number} to {root}: NaN or infinity in "
-                f"{count(len(bad), 'place')}:\n{columns(bad)}\nThe earlier saves are unchanged."
-            )
-        if team.leads:
-            self._slips.check_repeat(number, live.values())
-            self._slips.check_metric(keep, record, earlier)
-        return PendingSave(
-            root,
-            backend,
-            {str(name): node for name, node in tree.children.items()},
-            data,
-            unit,
-            number,
-            epoch=to_record(state.epoch),
-            metrics=record,
-            config=to_record(self._config),
-            keep=keep,
-            protected=self._slips.check_earlier_run(number, earlier),
-        )
+        self._between_steps = None
+        self._schedule.restart(number)
 
     def wait(self) -> None:
         """Blocks until the save in flight is durable, and raises its failure if it failed."""
-        if self._job is not None:
-            self._job.finish()
+        self._saver.wait()
 
     def restore(
         self,
@@ -265,12 +241,14 @@ class Checkpoint:
         """Fills `.state` in place, all or nothing, and returns it.
 
         A field that is already set is the template for its stored value, which takes its containers
-        and shardings and must have its keys, shapes and dtypes.
+        and shardings and must have its keys, shapes and dtypes. NNX objects, `jax.Ref`s, iterators
+        and random generators in it are updated in place, so the loop's own names stay right.
 
         Args:
             which: `"latest"` (the last committed), `"best"` or a number. If the latest save is
                 damaged, the one before is used, with a warning.
-            only: The fields to read, besides `epoch` and `step`.
+            only: The fields, or paths such as `"params/encoder"`, to read besides `epoch` and
+                `step`. The other leaves keep their values.
             dtypes: `"match"` insists on the template's, `"saved"` keeps the stored ones, and
                 `"cast"` converts to the template's.
             device: A device or a sharding for all the arrays, or `"host"` for NumPy.
@@ -280,20 +258,59 @@ class Checkpoint:
             CorruptError: If it is damaged.
             MismatchError: If it does not fit the fields that are set.
         """
-        request = Request.of(self._state, only, dtypes, device)
+        return self._restore(which, Request.of(self._state, only, dtypes, device, in_place=True))
+
+    def _restore(
+        self, which: str | int, request: Request, *, abandon_later: bool = False
+    ) -> states.State:
         self.wait()
-        team = self._team("a restore")
+        team, run = self._team("a restore"), self._run
         team.lead("restoring", lambda: bool(self._saves()))
         if isinstance(which, str) and which == "latest":
-            result = self._run.read_latest(request.read, team)
+            result = run.read_latest(request.read, team)
         else:
-            result = self._run.read_chosen(lambda: self._choose(which), request.read, team)
-        for name, value in result.values().items():
-            setattr(self._state, name, value)
-        self._restored, self._unread = result.info, result.unread
-        self._slips.restored()
+            result = run.read_chosen(lambda: run.chosen(which, self._keep), request.read, team)
+
+        def roll_back() -> None:
+            if abandon_later:
+                team.lead("rolling back", lambda: len(curating.roll_back(run, result.info.path)))
+
+        result.fill(self._state, team, roll_back)
+        self._restored, self._between_steps = result.info, None
+        self._saver.note_restore(result)
         self._schedule.restart(result.info.step)
         return self._state
+
+    def rollback(
+        self, which: str | int, *, dtypes: Dtypes = "match", device: Device = None
+    ) -> states.State:
+        """Restores a save, abandons those that were committed after it, and returns `.state`.
+
+        From then on, and for every reader of the run, an abandoned save is never the latest or the
+        best. The next save deletes it, unless it is pinned. The arguments are as for `restore`.
+        """
+        request = Request.of(self._state, None, dtypes, device, in_place=True)
+        return self._restore(which, request, abandon_later=True)
+
+    def pin(self, which: str | int) -> None:
+        """Protects a save from every policy, `prune` and `delete`. `which` is as for `restore`."""
+        self._curate(curating.pin, which)
+
+    def unpin(self, which: str | int) -> None:
+        """Leaves a pinned save to retention again. `which` is as for `restore`."""
+        self._curate(curating.unpin, which)
+
+    def delete(self, which: str | int) -> None:
+        """Deletes a save, unless it is pinned. `which` is as for `restore`."""
+        self._curate(curating.delete, which)
+
+    def _curate(self, action: Callable[[Run, object, Keep | None], Save], which: object) -> None:
+        def act() -> None:
+            self._saves()
+            action(self._run, which, self._keep)
+
+        self.wait()
+        self._team(action.__name__).lead(action.__name__, act)
 
     def follow(
         self,
@@ -314,28 +331,36 @@ class Checkpoint:
             timeout: Ends after so many seconds of waiting for a new save. By default, never.
             poll: The seconds between two looks at the folder.
         """
-        request = Request.of(self._state, only, dtypes, device)
+        request = Request.of(self._state, only, dtypes, device, in_place=False)
         return follow(self._run, self._saves, request, self._team("following"), timeout, poll)
 
-    def _choose(self, which: str | int) -> Save:
-        if isinstance(which, str) and which == "best":
-            return self._run.best(self._keep)
-        if (number := states.whole_number(which)) is None:
-            raise CheckpointError(f'restore takes "latest", "best" or a number, not {which!r}.')
-        return self._run.numbered(number)
-
-    def restore_or_save(self) -> states.State:
+    def restore_or_save(self, init: Callable[[], states.State] | None = None) -> states.State:
         """Restores the latest save if the folder has any, else saves. Returns `.state`.
 
         It never starts afresh over something damaged, half copied or another program's, but raises.
+
+        Args:
+            init: Returns the first state. On a resume it is only traced, for the shapes, dtypes and
+                shardings, so memory never holds two states. The fields and extras that it leaves
+                unset come from `.state`.
         """
+        if init is not None and not callable(init):
+            raise CheckpointError(
+                f"init must be a function that returns a State, not {init!r:.60}."
+            )
         self.wait()
         team = self._team("restore_or_save")
         # Better now than after the first hours of training.
-        backend_for_saving(self._backend, self._run.root, team.size)
+        self._saver.backend_for(team)
         if team.lead("looking for a save", self._can_resume):
-            return self.restore()
-        self._save(None, wait=True)
+            template = self._state
+            if init is not None:
+                template = team.together("tracing init", lambda: template_from(init, self._state))
+            return self._restore("latest", Request.of(template, None, "match", None, in_place=True))
+        if init is not None:
+            for name, value in states.fields_of(states.completed(init(), self._state)).items():
+                setattr(self._state, name, value)
+        self._save(None, wait=True, cause="first")
         self._restored = None
         return self._state
 
@@ -346,23 +371,11 @@ class Checkpoint:
 
     def history(self) -> list[SaveInfo]:
         """Returns the kept saves, oldest first, without reading any array."""
-        return [s.info for s in self._run.summaries(self._saves(), fresh=True).values()]
+        self._saves()
+        return [summary.info for summary in self._run.listing(fresh=True)[1].values()]
 
     def _saves(self) -> list[Save]:
-        """Lists the run once this process's saves into it are done, and checks that it is one."""
-        background.join_saves_at(self._run.root)
-        if self._run.root.is_file():
-            raise CheckpointError(
-                f"{self._run.root} is a file, and a Checkpoint needs a folder. "
-                "To read one file, use jaxckpt.load."
-            )
-        saves = self._run.saves()
-        if saves and saves[-1].is_single_tree():
-            raise CheckpointError(
-                f"{self._run.root} holds one tree from jaxckpt.save, not a run. "
-                "Read it with jaxckpt.load, or use another folder."
-            )
-        return saves
+        return saves_of_run(self._run)
 
     @property
     def path(self) -> str:
@@ -391,7 +404,7 @@ class Checkpoint:
 
     def _file(self, name: str) -> str:
         background.join_saves_at(self._run.root)
-        for save, summary in reversed(self._run.summaries().items()):
+        for save, summary in reversed(not_abandoned(self._run.summaries()).items()):
             if save.commit and summary.info.backend == "pickle":
                 return os.path.join(self._path, save.folder.name, name)
         return os.path.join(self._path, name)

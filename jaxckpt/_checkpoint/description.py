@@ -66,7 +66,7 @@ class Description(Mapping[str, LeafInfo]):
             (leaf.path, f"{kind:<{width}}  {size_text(leaf.nbytes):>10}" if leaf.nbytes else kind)
             for leaf, kind in zip(self._leaves.values(), self._types, strict=True)
         ]
-        return f"{self._title()}\n{columns(rows)}".rstrip()
+        return f"{self._title()}\n{columns(rows, None)}".rstrip()
 
 
 def size_text(nbytes: int) -> str:

@@ -4,25 +4,32 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import jax
+
 from jaxckpt._backends import backend_for_saving
 from jaxckpt._checkpoint import background
+from jaxckpt._checkpoint.capturing import capture
 from jaxckpt._checkpoint.description import Description
+from jaxckpt._checkpoint.fitting import fit_fields, fit_tree
 from jaxckpt._checkpoint.keep import Keep
+from jaxckpt._checkpoint.lineage import Lineage
+from jaxckpt._checkpoint.retention import Retention
 from jaxckpt._checkpoint.run import Run
 from jaxckpt._checkpoint.sources import existing, with_source
-from jaxckpt._checkpoint.state import FIELDS, State, fetch_fields
+from jaxckpt._checkpoint.state import FIELDS, State
 from jaxckpt._checkpoint.team import ALONE, Team
 from jaxckpt._checkpoint.verifying import checks
 from jaxckpt._checkpoint.writing import PendingSave
-from jaxckpt._errors import CheckpointError, CorruptError, MismatchError, NotFoundError
+from jaxckpt._errors import CheckpointError, CorruptError, MismatchError, NotFoundError, lines
 from jaxckpt._formats import safetensors_file
 from jaxckpt._formats.files import Options
 from jaxckpt._formats.source import Source
-from jaxckpt._storage import commit
+from jaxckpt._models import stateful
+from jaxckpt._models.flattening import flatten_for_saving, flatten_template
+from jaxckpt._storage import commit, manifest
 from jaxckpt._storage.location import Location, PathLike
 from jaxckpt._tree import host
 from jaxckpt._tree.fit import Dtypes, Fitting, check_dtypes
-from jaxckpt._tree.flatten import flatten, flatten_for_saving
 from jaxckpt._tree.placing import Device, check_device, spans_processes
 
 
@@ -42,21 +49,23 @@ def save(path: PathLike, tree: Any, *, backend: str | None = None) -> None:
     team, run = Team.of_job(f"the save to {root}"), Run(root)
     chosen = backend_for_saving(backend, root, team.size)
 
-    def capture() -> PendingSave:
-        node, live = flatten_for_saving(tree, str(root))
+    def prepare() -> PendingSave:
         background.join_saves_at(root)
         if team.leads:
             _check_replaceable(run)
-        return PendingSave(root, chosen, {"tree": node}, host.snapshot(live, copy_numpy=False))
+        return PendingSave(root, chosen, {"tree": captured.root}, captured.values(copy=False))
 
-    team.together("saving a tree", capture).begin(team, lambda: run.prune(Keep(last=1)))()
+    with jax.transfer_guard("allow"):
+        captured = capture(team, lambda: tree, str(root))
+        pending = team.together("saving a tree", prepare)
+    pending.begin(team, lambda folder: Retention(run).prune(Keep(last=1), Lineage(), folder))()
 
 
 def export_safetensors(file: Location, tree: Any) -> None:
-    node, live = flatten_for_saving(tree, str(file))
+    captured = flatten_for_saving(tree, str(file))
     if file.exists() and not safetensors_file.is_export(file):
         raise _not_replaceable(file, "exists")
-    safetensors_file.export(file, node, host.whole_values(live, str(file)))
+    safetensors_file.export(file, captured.root, host.whole_values(captured.live, str(file)))
 
 
 def _not_replaceable(place: Location, found: str) -> CheckpointError:
@@ -93,7 +102,8 @@ def load(
         path: What jaxckpt saved; a pickle, Orbax, Flax, NumPy, safetensors or PyTorch file or
             folder; or `hf://org/name`. The content tells which, not the suffix.
         like: A template, whose containers and shardings the result takes. For a run, it is a
-            `State` or a dict of fields, and the fields that it leaves out come back as saved.
+            `State` or a dict of fields, and the fields that it leaves out come back as saved. It
+            is never changed: an NNX module gives a new module, and an iterator its state as data.
         dtypes: `"match"` insists on the template's, `"saved"` keeps the stored ones, and `"cast"`
             converts to the template's.
         device: A device or a sharding for all the arrays, or `"host"` for NumPy. If this or the
@@ -102,18 +112,17 @@ def load(
     """
     check_dtypes(dtypes)
     check_device(device)
-    template = flatten(like, f"The template for {path}")
+    template = flatten_template(like, f"The template for {path}")
 
     def read(source: Source) -> Callable[[], Any]:
         if like is None:
-            return source.fetch(source.root, {}, device)
+            return source.fetch(stateful.own_states(source.root), Fitting(), device)
         if source.is_state:
-            fields = fetch_fields(source, _as_state(like, source), dtypes, device)
-            return (lambda: State(**fields())) if isinstance(like, State) else fields
-        fitting = Fitting(dtypes, source.loose)
-        root = fitting.fit(source.root, template)
-        fitting.check(source.label, "the template", "Without like=, it loads as it was saved.")
-        return source.fetch(root, fitting.targets, device)
+            fitted = fit_fields(source, _as_state(like, source), dtypes)
+        else:
+            fitted = fit_tree(source, template, dtypes)
+        build = source.fetch(fitted.root, fitted.fitting, device)
+        return (lambda: State(**build())) if source.is_state and isinstance(like, State) else build
 
     team = Team.of_job(f"loading {path}") if spans_processes(template, device) else ALONE
     return with_source(path, read, Options(trusted), team=team)()
@@ -144,31 +153,41 @@ def verify(path: PathLike, *, trusted: bool = False) -> None:
         CorruptError: Naming each damaged save's file.
     """
     if damage := [found for check in checks(path, trusted=trusted) if (found := check.damage())]:
-        raise CorruptError("\n".join(damage))
+        raise CorruptError(lines(damage))
 
 
 def latest_run(root: PathLike) -> str:
     """Returns the folder of the most recently saved run at or under `root`."""
     place = existing(root)
-    times = {run.root.path: time for run, time in _runs(place, set())}
+    times = list(_runs(place, set()))
     if not times:
         raise NotFoundError(f"There is no run under {place}.")
-    return max(times, key=times.__getitem__)
+    return max(times, key=lambda found: found[1])[0].path
 
 
-def _runs(folder: Location, seen: set[Location]) -> Iterator[tuple[Run, float]]:
-    """Yields each run with the time of its latest save."""
+def _runs(folder: Location, seen: set[Location]) -> Iterator[tuple[Location, float]]:
+    """Yields each run's folder with the time of its latest save."""
     if not folder.is_folder() or folder.resolved() in seen:
         return
     seen.add(folder.resolved())
-    run = Run(folder)
-    for save in reversed(run.saves()):
+    saves = Run(folder).saves()
+    for save in reversed(saves):
         with contextlib.suppress(CorruptError):
-            if not save.is_single_tree():
-                yield run, save.summary().info.time
+            if not save.is_single_tree() and not save.abandoned:
+                yield folder, save.summary().info.time
                 break
     for name in folder.names():
         if name[0] != "." and not commit.is_ours(name) and not name.endswith(commit.PREDICTIONS):
             # Such as lost+found, or a colleague's folder.
             with contextlib.suppress(PermissionError):
-                yield from _runs(folder / name, seen)
+                if _is_renamed_save(folder / name, within_run=bool(saves)):
+                    yield from ((folder, time) for _, time in _runs(folder / name, seen))
+                else:
+                    yield from _runs(folder / name, seen)
+
+
+def _is_renamed_save(folder: Location, *, within_run: bool) -> bool:
+    """A copy of one save that has been trained on from is a run of its own."""
+    if not within_run and not commit.Commit.renamed(folder):
+        return False
+    return folder.is_folder() and manifest.is_in(folder) and not commit.commits(folder)

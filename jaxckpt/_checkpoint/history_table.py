@@ -3,25 +3,35 @@
 import datetime
 
 from jaxckpt._checkpoint.description import size_text
+from jaxckpt._checkpoint.info import SaveInfo
 from jaxckpt._checkpoint.keep import Keep, ranked
-from jaxckpt._checkpoint.run import Run, stored_keep
+from jaxckpt._checkpoint.run import Run, not_abandoned, stored_keep
 from jaxckpt._display import html_table
 from jaxckpt._errors import CheckpointError, count
 
 
 def history_html(run: Run, keep: Keep | None, title: str) -> str:
     try:
-        saves = [summary.info for summary in run.summaries().values()]
-        best = ranked(saves, keep or stored_keep(run.summaries()) or Keep())[:1]
+        summaries = run.summaries()
     except (CheckpointError, OSError) as error:
         return html_table(title, [], [], [str(error)])
+    saves = [summary.info for summary in summaries.values()]
+    current = [summary.info for summary in not_abandoned(summaries).values()]
+    best = ranked(current, keep or stored_keep(summaries) or Keep())[:1]
+
+    def marks(save: SaveInfo) -> str:
+        found = {"best": save in best, "latest": save in current[-1:], "pinned": save.pinned}
+        found["abandoned"] = save.path not in current_paths
+        return ", ".join(mark for mark, holds in found.items() if holds)
+
+    current_paths = {save.path for save in current}
     metrics = list(dict.fromkeys(name for save in saves for name in save.metrics))
     rows = [
         [
             *(save.step, save.epoch, *map(save.metrics.get, metrics)),
             *(size_text(save.nbytes), save.backend),
             f"{datetime.datetime.fromtimestamp(save.time):%Y-%m-%d %H:%M:%S}",
-            ", ".join(["best"] * (save in best) + ["latest"] * (save is saves[-1])),
+            marks(save),
         ]
         for save in saves
     ]

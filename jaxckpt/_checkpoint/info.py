@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxckpt._errors import CheckpointError
-from jaxckpt._tree.nodes import MAX_DEPTH
+from jaxckpt._tree.nodes import MAX_DEPTH, Path, path_name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +27,7 @@ class SaveInfo:
         time: When it was written, in seconds since 1970.
         nbytes: The size of its arrays.
         backend: `"pickle"` or `"orbax"`.
+        pinned: Whether `Checkpoint.pin` protects it from being deleted.
     """
 
     step: int
@@ -37,15 +38,23 @@ class SaveInfo:
     time: float
     nbytes: int
     backend: str
+    pinned: bool = False
 
 
-def to_record(value: Any, depth: int = 0) -> Any:
+def to_record(value: Any, path: Path = ()) -> Any:
     """Returns metrics or a config as strict JSON data. What has no such form becomes its text."""
-    if depth > MAX_DEPTH:
+    if len(path) > MAX_DEPTH:
         raise CheckpointError(f"The metrics or the config are nested over {MAX_DEPTH} deep.")
     if isinstance(value, enum.Enum):
         value = value.value
     elif isinstance(value, jax.Array | np.ndarray | np.generic):
+        if isinstance(value, jax.Array) and not (
+            value.is_fully_addressable or value.is_fully_replicated
+        ):
+            raise CheckpointError(
+                f"{path_name(path)} cannot be stored as a metric or in the config, because it is "
+                "sharded over several processes. Reduce it first, as with .mean()."
+            )
         value = value.tolist()
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
@@ -54,9 +63,9 @@ def to_record(value: Any, depth: int = 0) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else {"__float__": repr(value)}
     if is_mapping(value):
-        return {str(key): to_record(item, depth + 1) for key, item in value.items()}
+        return {str(key): to_record(item, (*path, key)) for key, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
-        return [to_record(item, depth + 1) for item in value]
+        return [to_record(item, (*path, index)) for index, item in enumerate(value)]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return getattr(value, "__name__", None) or str(value)

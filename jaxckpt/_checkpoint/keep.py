@@ -1,6 +1,7 @@
-"""Which saves stay. These are decisions only; `run.py` carries them out."""
+"""Which saves stay. These are decisions only; `retention.py` carries them out."""
 
 import dataclasses
+import difflib
 import math
 import numbers
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,8 @@ from jaxckpt._errors import CheckpointError
 @dataclasses.dataclass(frozen=True)
 class Keep:
     """Which saves of a run stay: those that any rule picks, and always the newest.
+
+    Pinned saves stay too, and so does the newest save whose parameters are all finite.
 
     Attributes:
         last: How many of the newest. None keeps all.
@@ -60,16 +63,82 @@ def ranked(saves: Sequence[SaveInfo], keep: Keep) -> list[SaveInfo]:
     return [saves[index] for *_, index in sorted(scored)]
 
 
-def expired(saves: Sequence[SaveInfo], keep: Keep) -> list[SaveInfo]:
-    """Returns the saves that no rule of `keep` protects. `saves` is oldest first."""
+@dataclasses.dataclass(frozen=True)
+class Candidate:
+    """A save that retention may delete.
+
+    Attributes:
+        finite: Whether its parameters are all finite. None if that was not recorded.
+        bypassed: Whether training went back to an earlier save, and on from there.
+        damaged: Whether it is known to fail a checksum.
+    """
+
+    info: SaveInfo
+    finite: bool | None = True
+    bypassed: bool = False
+    damaged: bool = False
+
+
+def expired(
+    saves: Sequence[Candidate], keep: Keep, earlier_policies: Sequence[Keep] = ()
+) -> list[SaveInfo]:
+    """Returns the saves that nothing protects. `saves` is oldest first."""
+    sound = [save for save in saves if not save.damaged]
+    # Neither a damaged save nor a bypassed one may take the place of one that the run stands on.
+    kept = _by_rules([save.info for save in saves], keep)
+    kept += _by_rules([save.info for save in sound], keep)
+    kept += _newest([save.info for save in sound if not save.bypassed], keep.last)
+    kept += fallbacks(saves, keep, earlier_policies)
+    paths = {info.path for info in kept}
+    return [save.info for save in saves if save.info.path not in paths and not save.info.pinned]
+
+
+def fallbacks(
+    saves: Sequence[Candidate], keep: Keep, earlier_policies: Sequence[Keep] = ()
+) -> list[SaveInfo]:
+    """Returns the sound saves that a user would go back to: the best, and the newest finite."""
+    sound = [save for save in saves if not save.damaged]
+    infos = [save.info for save in sound]
+    found = ranked(infos, keep)[: keep.best]
+    if keep.best:
+        unranked = [info for info in infos if keep.metric not in info.metrics]
+        for policy in [*earlier_policies, *_as_probably_meant(keep, infos)]:
+            found += ranked(unranked, policy)[: policy.best]
+    found += _newest_finite(sound)
+    return found + _newest_finite([save for save in sound if not save.bypassed])
+
+
+def _by_rules(saves: Sequence[SaveInfo], keep: Keep) -> list[SaveInfo]:
+    kept = _newest(saves, keep.last) + ranked(saves, keep)[: keep.best]
+    if keep.every:
+        kept += [save for save in _newest(saves, None) if save.step % keep.every == 0]
+    return kept
+
+
+def _newest(saves: Sequence[SaveInfo], count: int | None) -> list[SaveInfo]:
+    """Returns the last saves, without those whose number has been saved again."""
     newest = {save.step: save for save in saves}
     current = [save for save in saves if newest[save.step] is save]
-    kept = current if keep.last is None else current[-max(keep.last, 1) :]
-    kept = kept + ranked(saves, keep)[: keep.best]
-    if keep.every:
-        kept += [save for save in current if save.step % keep.every == 0]
-    paths = {save.path for save in kept}
-    return [save for save in saves if save.path not in paths]
+    return current if count is None else current[-max(count, 1) :]
+
+
+def _newest_finite(saves: Sequence[Candidate]) -> list[SaveInfo]:
+    """After a divergence, returns the newest finite save, and any later one that may be finite."""
+    found: list[SaveInfo] = []
+    if saves and saves[-1].finite is False:
+        for save in reversed(saves):
+            if save.finite is not False:
+                found.append(save.info)
+            if save.finite:
+                break
+    return found
+
+
+def _as_probably_meant(keep: Keep, saves: Sequence[SaveInfo]) -> list[Keep]:
+    """For as long as no save has the policy's metric, returns it with the closest name instead."""
+    names = {name for save in saves for name in save.metrics}
+    close = [] if keep.metric in names else difflib.get_close_matches(keep.metric or "", names, 1)
+    return [dataclasses.replace(keep, metric=name) for name in close]
 
 
 def metrics_record(metrics: Mapping[str, Any] | None, keep: Keep) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import itertools
 import os
 import signal
 import threading
@@ -9,12 +10,31 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
+import jax
+
 from jaxckpt._errors import CheckpointError
 
 # More than any system's `struct sigaction`, which is only copied here and never looked into.
 _ACTION_BYTES = 512
 
 _active: list["Watch"] = []
+_calls = itertools.count()
+
+
+def jax_says_stop() -> bool:
+    """Whether every process has reached JAX's own point for a save after a preemption notice.
+
+    `jax.distributed` catches SIGTERM wherever no `Watch` does, and tells the other processes.
+    """
+    if not jax.distributed.is_initialized():
+        return False
+    from jax.experimental import multihost_utils
+
+    try:
+        # It needs a number that rises by one with each call, which a state's step may not.
+        return bool(multihost_utils.reached_preemption_sync_point(next(_calls)))
+    except RuntimeError:  # The program has turned that service off.
+        return False
 
 
 def signal_numbers(signals: Any) -> tuple[int, ...]:

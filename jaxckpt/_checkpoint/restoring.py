@@ -7,24 +7,57 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from jaxckpt._checkpoint import state as states
+from jaxckpt._checkpoint.fitting import fields_in, fit_fields, selection_of
 from jaxckpt._checkpoint.info import SaveInfo
+from jaxckpt._checkpoint.lineage import Lineage
 from jaxckpt._checkpoint.run import Run
 from jaxckpt._checkpoint.saves import Save
 from jaxckpt._checkpoint.team import Team
+from jaxckpt._checkpoint.unread import Unread
 from jaxckpt._errors import CheckpointError, CorruptError, warn
+from jaxckpt._models.abstract import abstract_result
+from jaxckpt._models.building import Builder
+from jaxckpt._storage.commit import Commit
 from jaxckpt._tree.fit import Dtypes, check_dtypes
+from jaxckpt._tree.nodes import Node, Path, leaves
 from jaxckpt._tree.placing import Device, check_device
+from jaxckpt._tree.selection import Selection
 
 _LOG = logging.getLogger("jaxckpt")
 
 
 @dataclasses.dataclass(frozen=True)
 class Restored:
-    """The fields that were read from a save, and the names of the others that it has."""
+    """What was read from a save.
+
+    Attributes:
+        values: Builds the fields that were read. No live object has changed yet when it returns.
+    """
 
     info: SaveInfo
+    commit: Commit | None
+    lineage: Lineage
+    unread: Unread
     values: Callable[[], dict[str, Any]]
-    unread: set[str]
+    builder: Builder
+
+    def fill(self, state: states.State, team: Team, then: Callable[[], object]) -> None:
+        """Sets the state's fields and updates its live objects: in every process, or in none.
+
+        Args:
+            then: A last step, whose failure undoes the others too.
+        """
+        values, before = self.values(), states.fields_of(state)
+        try:
+            team.together("updating the state", self.builder.apply)
+            for name, value in values.items():
+                setattr(state, name, value)
+            then()
+        except BaseException:
+            self.builder.undo()
+            for name, value in before.items():
+                setattr(state, name, value)
+            raise
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,23 +65,64 @@ class Request:
     """What a caller wants of a save."""
 
     template: states.State
-    fields: tuple[str, ...]
+    selection: Selection | None
     dtypes: Dtypes
     device: Device
+    in_place: bool
 
     @staticmethod
     def of(
-        template: states.State, only: Collection[str] | None, dtypes: Dtypes, device: Device
+        template: states.State,
+        only: Collection[str] | None,
+        dtypes: Dtypes,
+        device: Device,
+        *,
+        in_place: bool,
     ) -> "Request":
         check_dtypes(dtypes)
         check_device(device)
-        return Request(template, states.fields_to_read(only), dtypes, device)
+        return Request(template, selection_of(only), dtypes, device, in_place)
 
     def read(self, save: Save) -> Restored:
-        info, source = save.summary().info, save.source(self.fields)
-        unread = set() if self.fields == states.FIELDS else save.filled_fields() - set(self.fields)
-        values = states.fetch_fields(source, self.template, self.dtypes, self.device)
-        return Restored(info, values, unread)
+        fields = fields_in(self.selection)
+        summary, source = save.summary(), save.source(fields)
+        fitted = fit_fields(
+            source, self.template, self.dtypes, self.selection, in_place=self.in_place
+        )
+        unread = Unread(
+            summary.info.path,
+            set() if fields == states.FIELDS else save.filled_fields() - set(fields),
+            _unread_leaves(source.root, fields, fitted.fitting.selection),
+        )
+        builder = Builder(source.label, fitted.fitting.shared)
+        values = source.fetch(fitted.root, fitted.fitting, self.device, builder)
+        return Restored(summary.info, save.commit, summary.lineage, unread, values, builder)
+
+
+def _unread_leaves(
+    stored: Node, fields: Collection[str], selection: Selection | None
+) -> dict[str, dict[Path, Path]]:
+    found: dict[str, dict[Path, Path]] = {field: {} for field in fields}
+    for part, node in selection.left_out(stored) if selection else ():
+        found[str(part[0])].update((leaf, part) for leaf, _ in leaves(node, part))
+    return found
+
+
+def template_from(init: Callable[[], states.State], rest: states.State) -> states.State:
+    """Returns the state that `init` would give, with no values for what it computes."""
+    try:
+        abstract = abstract_result(init, weights=("params",))
+    except CheckpointError:
+        raise
+    except Exception as error:
+        cause = str(error).partition("\n")[0]
+        raise CheckpointError(
+            f"init could not be traced: {type(error).__name__}: {cause}\n"
+            "On a resume it is traced as under jax.jit, so it must not look at the values of JAX "
+            "arrays, or change an NNX object that was made outside it, such as an nnx.Rngs. To "
+            "resume without it, set ckpt.state = init() and call restore_or_save()."
+        ) from error
+    return states.completed(abstract, rest)
 
 
 def follow(
@@ -62,11 +136,15 @@ def follow(
     for name, seconds in {"timeout": timeout or 0, "poll": poll}.items():
         if not isinstance(seconds, int | float) or not seconds >= 0:
             raise CheckpointError(f"{name} must be a number of seconds, not {seconds!r}.")
+
+    def current() -> list[Save]:
+        return [save for save in saves() if not save.abandoned]
+
     # The saves that come between this call and the first `next` are new ones.
-    seen = set(team.together("following", lambda: saves()[:-1] if team.leads else []))
+    seen = set(team.together("following", lambda: current()[:-1] if team.leads else []))
 
     def unseen() -> Save | None:
-        found = saves()
+        found = current()
         seen.intersection_update(found)
         return next((save for save in found if save not in seen), None)
 

@@ -1,25 +1,32 @@
-"""A folder of saves: listing them, choosing one to read, and deleting the expired."""
+"""A folder of saves: listing them, and choosing one to read."""
 
+import contextlib
 import difflib
-import logging
-from collections.abc import Callable, Collection
+import math
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
-from jaxckpt._checkpoint.keep import Keep, expired, ranked
+from jaxckpt._checkpoint import resume_probe
+from jaxckpt._checkpoint.keep import Keep, ranked
+from jaxckpt._checkpoint.misplaced import misplaced_saves
 from jaxckpt._checkpoint.saves import FourFiles, ManagerStep, OwnSave, Save, Summary
+from jaxckpt._checkpoint.state import whole_number
 from jaxckpt._checkpoint.team import ALONE, Team
-from jaxckpt._errors import CheckpointError, CorruptError, NotFoundError, choices, warn
+from jaxckpt._errors import CheckpointError, CorruptError, NotFoundError, choices, lines, some, warn
 from jaxckpt._formats.folders import foreign_checkpoints
 from jaxckpt._formats.steps import steps_in
 from jaxckpt._storage import commit, manifest
 from jaxckpt._storage.location import Location
 
 _T = TypeVar("_T")
-_LOG = logging.getLogger("jaxckpt")
 
 
 class Run:
-    """The saves in one folder. Anything else in it is left alone."""
+    """The saves in one folder. Anything else in it is left alone.
+
+    Attributes:
+        damaged: The folder names of the saves that this process has found damaged.
+    """
 
     def __init__(self, root: Location, *, trusted: bool = False) -> None:
         self.root = root
@@ -29,10 +36,12 @@ class Run:
         self._own: dict[str, Save] = {}
         self._summaries: dict[Save, Summary] = {}
         self._fits: dict[ManagerStep, bool] = {}
-        self._damaged: set[str] = set()
+        self._renamed: dict[str, commit.Commit] = {}
+        self._reported: set[Save] = set()
+        self.damaged: set[str] = set()
 
     def saves(self) -> list[Save]:
-        """Returns the saves, damaged ones too, oldest first."""
+        """Returns the saves, damaged and abandoned ones too, oldest first."""
         if any(place.name.endswith(commit.PREDICTIONS) for place in (self.root, self.root.parent)):
             raise CheckpointError(
                 f"{self.root} holds predictions. Read them with PredictionReader."
@@ -45,9 +54,17 @@ class Run:
             if names == before:
                 break
             commits = commit.commits_among(self.root, names, self._commits)
-        own = {name: self._own.get(name) or OwnSave(c.folder, c) for name, c in commits.items()}
+        others = [name for name in names if name not in commits]
+        pinned, abandoned = commit.flagged(others, "pinned"), commit.flagged(others, "abandoned")
+        own = {}
+        for name, found in commits.items():
+            save, flags = self._own.get(name), (name in pinned, name in abandoned)
+            is_current = save is not None and (save.pinned, save.abandoned) == flags
+            own[name] = save if save and is_current else OwnSave(found.folder, found, *flags)
+        renamed = {name: commit.Commit.renamed(self.root / name) for name in others}
+        self._renamed = {name: found for name, found in renamed.items() if found}
         self._commits, self._own = commits, own
-        saves, others = list(own.values()), [name for name in names if name not in own]
+        saves = list(own.values())
         if commit.Commit.at(self.root) or manifest.is_in(self.root):
             return [OwnSave(self.root), *saves] if self.root.is_folder() else []
         if FourFiles.are_in(others):
@@ -80,39 +97,62 @@ class Run:
         for save in self.saves() if saves is None else saves:
             try:
                 cached = None if fresh else self._summaries.get(save)
-                found[save] = cached or save.summary()
+                is_current = cached is not None and cached.info.pinned == save.pinned
+                found[save] = cached if cached and is_current else save.summary()
             except CorruptError as error:
                 if fresh and save in self.saves():
                     warn(f"Leaving out {save.label()}, which is damaged: {error}")
         self._summaries = dict(found) if not fresh else {}
         return found
 
+    def listing(self, *, fresh: bool = False) -> tuple[list[Save], dict[Save, Summary]]:
+        """Returns `saves()` and their summaries as of one moment, though a job may be saving.
+
+        A save that has no summary is damaged, and was not just deleted while it was being read.
+        """
+        saves = self.saves()
+        while True:
+            summaries = self.summaries(saves, fresh=fresh)
+            if len(summaries) == len(saves):
+                return saves, summaries
+            unread, later = set(saves) - summaries.keys(), self.saves()
+            if unread <= set(later):
+                return saves, summaries
+            saves = later
+
     def agreed(self, team: Team, choose: Callable[[], Save | None]) -> Save | None:
         """Returns, in every process, the save that the first one chooses."""
         if team.size == 1:
             return choose()
-        # Each process may have the run under a path of its own.
-        name = team.lead(
-            "choosing a save", lambda: (s := choose()) and s.folder.path[len(self.root.path) + 1 :]
-        )
-        if name is None:
+
+        def chosen() -> tuple[str, bool] | None:
+            # Each process may have the run under a path of its own.
+            save = choose()
+            if save is None:
+                return None
+            return save.folder.path[len(self.root.path) + 1 :], save.pinned
+
+        if (answer := team.lead("choosing a save", chosen)) is None:
             return None
+        name, pinned = answer
         folder = self.root / name if name else self.root
         if name and (found := commit.Commit.at(folder)):
-            return OwnSave(folder, found)
+            return OwnSave(folder, found, pinned)
         saves = team.together("listing saves", self.saves)
         return next((save for save in saves if save.folder == folder), OwnSave(folder))
 
     def read_if_kept(self, save: Save, read: Callable[[Save], _T], team: Team) -> list[_T]:
         """Returns `[read(save)]`, or `[]` if retention in another process took the save first."""
         try:
-            return [team.together("reading a save", lambda: read(save))]
+            result = team.together("reading a save", lambda: read(save))
         except (CorruptError, FileNotFoundError) as error:
             if not team.lead("listing saves", lambda: save in self.saves()):
                 return []
             if isinstance(error, CorruptError):
-                self._damaged.add(save.folder.path)
+                self.damaged.add(save.folder.name)
             raise
+        resume_probe.note_read(self.root)
+        return [result]
 
     def read_chosen(self, choose: Callable[[], Save], read: Callable[[Save], _T], team: Team) -> _T:
         """Returns `read` of the chosen save, and chooses again if that is replaced meanwhile."""
@@ -126,7 +166,11 @@ class Run:
         damage: dict[Save, CorruptError] = {}
 
         def newest() -> Save | None:
-            return next((save for save in reversed(self.saves()) if save not in damage), None)
+            saves = self.saves()
+            current = [save for save in saves if not save.abandoned and save not in damage]
+            if current and not damage:
+                self._warn_of_later_work(current[-1], saves)
+            return current[-1] if current else None
 
         while save := self.agreed(team, newest):
             try:
@@ -141,26 +185,70 @@ class Run:
         if len(damage) == 1:
             raise next(iter(damage.values()))
         if damage:
-            causes = "\n".join(f"  {cause}" for cause in damage.values())
+            causes = lines([f"  {cause}" for cause in damage.values()])
             raise CorruptError(f"Every save in {self.root} is damaged:\n{causes}")
         raise self.not_found()
 
+    def _warn_of_later_work(self, latest: Save, saves: list[Save]) -> None:
+        """Warns of saves that have got further than the latest, and that it knows nothing of."""
+        if latest.commit is None:
+            return
+        order, number = latest.commit.order, latest.commit.number
+        if renamed := [name for name, found in self._renamed.items() if found.order > order]:
+            warn(
+                f"{latest.label()} is used, though later saves lie there under changed names, as a "
+                f"drive sync leaves them: {some(renamed)}. To use them, rename them back, as to "
+                f"{self._renamed[renamed[-1]].folder.name}."
+            )
+        if further := [save for save in saves if save.commit and save.commit.number > number]:
+            summaries = {}
+            for save in [*further, latest]:
+                with contextlib.suppress(CorruptError):
+                    summaries[save] = self._summaries.get(save) or save.summary()
+            if latest in summaries:
+                self.report_other_run(latest, of_another_run(summaries))
+
+    def report_other_run(self, latest: Save, others: list[Save]) -> None:
+        """Warns, once for each, of saves that were copied in from another run."""
+        if set(others) <= self._reported:
+            return
+        self._reported.update(others)
+        number = max(save.number() for save in others)
+        warn(
+            f"{self.root} holds the saves of two runs, as when one copy is laid over another. The "
+            f"latest is number {latest.number()}, and these are no part of its history: "
+            f"{_numbers(others)}. Retention spares them. To go on from them, use "
+            f"rollback({number}), or `jaxckpt rollback RUN {number}`."
+        )
+
+    def chosen(self, which: object, keep: Keep | None = None) -> Save:
+        """Returns the save that `"latest"`, `"best"` or a number stands for, damaged or not."""
+        if isinstance(which, str) and which == "best":
+            return self.best(keep)
+        if isinstance(which, str) and which == "latest":
+            if not (current := [save for save in self.saves() if not save.abandoned]):
+                raise self.not_found()
+            return current[-1]
+        if (number := whole_number(which)) is None:
+            raise CheckpointError(f'A save is "latest", "best" or a number, not {which!r}.')
+        return self.numbered(number)
+
     def numbered(self, number: int) -> Save:
-        """Returns the newest commit of that number."""
+        """Returns the newest commit of that number: an abandoned one only if there is no other."""
         saves = self.saves()
-        for save in reversed(saves):
-            if save.number() == number:
-                return save
+        for abandoned in (False, True):
+            for save in reversed(saves):
+                if save.abandoned == abandoned and save.number() == number:
+                    return save
         if not saves:
             raise self.not_found()
-        numbers = [str(n) for n in sorted({save.number() for save in saves})]
-        shown = numbers if len(numbers) <= 20 else [*numbers[:5], "...", *numbers[-15:]]
-        raise NotFoundError(f"{self.root} has no save {number}. It has {', '.join(shown)}.")
+        raise NotFoundError(f"{self.root} has no save {number}. It has {_numbers(saves)}.")
 
     def best(self, keep: Keep | None) -> Save:
         """Returns the best save by `keep`, or by the stored policy if that names no metric."""
-        summaries = self.summaries(fresh=True)
-        if not self.saves():
+        saves, found = self.listing(fresh=True)
+        summaries = not_abandoned(found)
+        if not saves:
             raise self.not_found()
         policies = [keep, *(summary.keep for summary in reversed(summaries.values()))]
         if (keep := next((k for k in policies if k and k.metric), None)) is None:
@@ -178,54 +266,58 @@ class Run:
     def not_found(self) -> NotFoundError:
         if not self.root.exists():
             return missing_path(self.root)
+        if saves := self.saves():
+            return NotFoundError(
+                f"Every save in {self.root} was abandoned by a rollback: {_numbers(saves)}. To go "
+                "on from one, roll back to it."
+            )
         return NotFoundError(self.foreign_content() or f"There is no checkpoint in {self.root}.")
 
     def foreign_content(self) -> str | None:
-        """Says what other programs' checkpoints lie here, and how to load them, if any do."""
+        """Says what lies here that looks like a save, and how to use it, if anything does."""
+        if misplaced := misplaced_saves(self.root):
+            return misplaced
         found = foreign_checkpoints(self.root)
         return found and (
             f"{self.root} holds {found}, and no State to resume from. Read them with "
             "jaxckpt.load(path, like=...), set the state's fields from the result, and call save()."
         )
 
-    def expired(self, keep: Keep, protected: Collection[str] = ()) -> list[Save]:
-        """Returns the committed saves that neither `keep` nor `protected` spares."""
-        summaries, spared = self.summaries(), {(self.root / name).path for name in protected}
-        saves = {s.folder.path: s for s in summaries if s.commit and s.folder.path not in spared}
-        infos = [s.info for s in summaries.values() if s.info.path in saves]
-        found = expired(infos, keep)
-        if self._damaged:
-            # A save that failed a checksum must not take the place of a sound one.
-            sound = [info for info in infos if info.path not in self._damaged]
-            found = [info for info in found if info.path in self._damaged] + expired(sound, keep)
-        return [saves[info.path] for info in found]
 
-    def prune(self, keep: Keep, protected: Collection[str] = ()) -> None:
-        """Deletes the expired saves. The new save is durable, so a failure is only logged."""
-        try:
-            found = self.expired(keep, protected)
-            # Another job's save is in flight until its marker goes, even with a manifest.
-            busy = commit.in_use(self.root) if found else ()
-            for save in found:
-                if save.folder not in busy:
-                    delete_if_sound(save)
-        except (OSError, CheckpointError) as error:
-            _LOG.warning("Could not delete the old saves of %s: %s", self.root, error)
+def not_abandoned(summaries: Mapping[Save, Summary]) -> dict[Save, Summary]:
+    return {save: summary for save, summary in summaries.items() if not save.abandoned}
+
+
+def of_another_run(summaries: Mapping[Save, Summary]) -> list[Save]:
+    """Returns the saves that must have been copied in, because the latest does not know of them.
+
+    A save lists those with higher numbers that were there when it was made, and none that was
+    there is more recent than its `newest_seen`.
+    """
+    current = {save: summary for save, summary in not_abandoned(summaries).items() if save.commit}
+    if not current:
+        return []
+    latest = current.popitem()[1]
+    lineage = latest.lineage
+    known = {*lineage.protected, *(lineage.bypassed or ())}
+    horizon = max(latest.info.time, lineage.newest_seen)
+    highest = math.inf if lineage.bypassed is None else latest.info.step
+    return [
+        save
+        for save, summary in current.items()
+        if summary.info.time > horizon or summary.info.step > highest
+        if save.folder.name not in known
+    ]
+
+
+def _numbers(saves: Iterable[Save]) -> str:
+    numbers = [str(number) for number in sorted({save.number() for save in saves})]
+    return ", ".join(numbers if len(numbers) <= 20 else [*numbers[:5], "...", *numbers[-15:]])
 
 
 def stored_keep(summaries: dict[Save, Summary]) -> Keep | None:
     """Returns the policy of the newest save that has one."""
     return next((summary.keep for summary in reversed(summaries.values()) if summary.keep), None)
-
-
-def delete_if_sound(save: Save) -> None:
-    """Deletes a committed save, unless its manifest has been damaged since it was listed."""
-    assert save.commit is not None
-    try:
-        save.summary()
-    except CorruptError:
-        return
-    commit.delete(save.commit)
 
 
 def missing_path(path: Location) -> NotFoundError:

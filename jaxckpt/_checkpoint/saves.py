@@ -2,13 +2,13 @@
 
 import abc
 import dataclasses
-import functools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from jaxckpt._backends import backend_named
 from jaxckpt._checkpoint.info import SaveInfo, from_record
 from jaxckpt._checkpoint.keep import Keep
+from jaxckpt._checkpoint.lineage import Lineage
 from jaxckpt._checkpoint.state import FIELDS, whole_number
 from jaxckpt._errors import CorruptError, MismatchError
 from jaxckpt._formats.pickles import pickle_source, read_pickle
@@ -19,8 +19,9 @@ from jaxckpt._storage.commit import Commit
 from jaxckpt._storage.location import Location
 from jaxckpt._storage.manifest import Manifest, is_in
 from jaxckpt._tree.flatten import flatten
-from jaxckpt._tree.nodes import Branch, leaves
-from jaxckpt._tree.shards import joined
+from jaxckpt._tree.nodes import Array, Branch, arrays, leaves
+from jaxckpt._tree.shards import Boxes, Parts
+from jaxckpt._tree.stacking import Unstacking
 
 FOUR_FIELDS = ("params", "model_state", "optimizer_state", "epoch")
 
@@ -31,12 +32,13 @@ class Summary:
 
     Attributes:
         keep: The policy that it was saved under.
-        protected: The folder names of the last saves of earlier runs, which retention spares.
+        finite: Whether its parameters are all finite. None if that was not recorded.
     """
 
     info: SaveInfo
     keep: Keep | None = None
-    protected: tuple[str, ...] = ()
+    lineage: Lineage = dataclasses.field(default_factory=Lineage)
+    finite: bool | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,10 +47,13 @@ class Save(abc.ABC):
 
     Attributes:
         commit: None for what lies at the root of the run, which is never deleted.
+        pinned, abandoned: Its flags, as they were when the run was listed.
     """
 
     folder: Location
     commit: Commit | None = None
+    pinned: bool = dataclasses.field(default=False, compare=False)
+    abandoned: bool = dataclasses.field(default=False, compare=False)
 
     def __hash__(self) -> int:
         # Each new save hashes all that are kept, and a hash of every field is much slower.
@@ -98,22 +103,35 @@ class OwnSave(Save):
                 time=float(data["time"]),
                 nbytes=int(data["nbytes"]),
                 backend=data["backend"],
+                pinned=self.pinned,
             )
-            return Summary(info, data["keep"] and Keep(**data["keep"]), tuple(data["protected"]))
+            keep = data["keep"] and Keep(**data["keep"])
+            return Summary(info, keep, Lineage.from_record(data), data.get("finite"))
 
     def source(self, fields: Collection[str] = FIELDS) -> Source:
         manifest = Manifest(self.folder)
         contents = manifest.contents()
         with manifest.parsing():
             backend = backend_named(manifest.summary["backend"])
+            metrics, config = (from_record(manifest.summary[k]) for k in ("metrics", "config"))
             names = ["tree"] if "tree" in contents.items else list(fields)
             items: dict[Any, Any] = {name: contents.items[name] for name in names}
             root = items["tree"] if "tree" in items else Branch("dict", items)
-        read_parts = functools.partial(backend.read, self.folder, contents, names)
+        stacks = Unstacking()
+        if any(node.stands_for for node in arrays(root)):
+            root = stacks.expand(root)
+
+        def read_parts(nodes: Sequence[Array], boxes: Boxes) -> Parts:
+            wanted = set(map(stacks.stored, nodes))
+            data = backend.read(self.folder, contents, names, wanted, boxes)
+            return {node: stacks.value(node, data) for node in nodes} if stacks.places else data
+
         return Source(
             self.label(),
             root,
-            lambda: {node: joined(value) for node, value in read_parts({}).items()},
+            metrics=metrics,
+            config=config,
+            processes=manifest.summary.get("processes"),
             is_state="tree" not in items,
             read_parts=read_parts,
         )

@@ -10,6 +10,7 @@ import numpy as np
 from jaxckpt._checkpoint.keep import Keep
 from jaxckpt._checkpoint.saves import FourFiles, ManagerStep, Save, Summary
 from jaxckpt._errors import choices, warn
+from jaxckpt._storage.commit import Commit
 from jaxckpt._storage.location import Location
 
 _LOG = logging.getLogger("jaxckpt")
@@ -20,14 +21,13 @@ class Slips:
 
     def __init__(self, root: Location) -> None:
         self._root = root
-        self._owns_run = False
         self._last: tuple[int, list[weakref.ref[Any]]] | None = None
         self._checked: tuple[int, list[weakref.ref[Any]]] | None = None
         self._told_of_metric = self._told_of_rival = False
         self._own_folder: Location | None = None
 
     def restored(self) -> None:
-        self._owns_run, self._last, self._own_folder = True, None, None
+        self._last, self._own_folder = None, None
 
     def forget_last(self) -> None:
         """The next save is one that the loop did not choose to make."""
@@ -35,7 +35,7 @@ class Slips:
 
     def committed(self, folder: Location) -> None:
         """Records that the save last checked was stored. Trying a failed one again is no slip."""
-        self._owns_run, self._last, self._own_folder = True, self._checked, folder
+        self._last, self._own_folder = self._checked, folder
 
     def check_repeat(self, number: int, arrays: Iterable[Any]) -> None:
         # NumPy's scalars take no weak reference.
@@ -50,15 +50,12 @@ class Slips:
                 "If the loop rebinds `state`, pass it: ckpt.save(state)."
             )
 
-    def check_earlier_run(self, number: int, saves: Mapping[Save, Summary]) -> tuple[str, ...]:
-        """Warns of what this save does to those already there. Returns the ones to protect."""
+    def check_other_writers(self, saves: Mapping[Save, Summary]) -> None:
+        """Warns if another job or another program wrote the latest save."""
         if not saves:
-            return ()
+            return
         latest = list(saves)[-1]
-        summary = saves[latest]
-        names = {save.folder.name for save in saves} if summary.protected else set()
-        protected = tuple(name for name in summary.protected if name in names)
-        if self._own_folder not in (None, latest.folder) and not self._told_of_rival:
+        if self._is_rivals(latest) and not self._told_of_rival:
             self._told_of_rival = True
             _LOG.warning(
                 "Another job has saved to %s since this one did. They share one retention policy, "
@@ -76,15 +73,13 @@ class Slips:
                 f"New saves go beside Orbax's steps in {self._root}, which stay as they are. An "
                 "Orbax manager will not see the new ones, and would resume from old weights."
             )
-        if not self._owns_run and number < summary.info.step:
-            warn(
-                f"Saving number {number} into {self._root}, which was not restored and is already "
-                f"at {summary.info.step}. The new save becomes the latest, and {latest.folder} "
-                "stays until `jaxckpt prune`. To resume a run, call restore_or_save() first."
-            )
-            if latest.commit:
-                protected += (latest.folder.name,)
-        return protected
+
+    def _is_rivals(self, latest: Save) -> bool:
+        """An older save is the latest again if this job's own has been deleted or abandoned."""
+        own = Commit.at(self._own_folder) if self._own_folder else None
+        if own is None or latest.commit is None:
+            return False
+        return latest.commit != own and latest.commit.order >= own.order
 
     def check_metric(
         self, keep: Keep, metrics: Mapping[str, Any], saves: Mapping[Save, Summary]
@@ -95,5 +90,5 @@ class Slips:
             self._told_of_metric = True
             warn(
                 f"{self._root} keeps its best saves by {keep.metric!r}, which no save has among "
-                f"its metrics, so none is kept as best. {choices(keep.metric, metrics)}"
+                f"its metrics. {choices(keep.metric, metrics)}"
             )

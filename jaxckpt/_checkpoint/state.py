@@ -1,19 +1,14 @@
-"""`State`, and how a stored one is fitted to it."""
+"""`State`, and the number that a save of it gets."""
 
 import dataclasses
 import numbers
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxckpt._errors import CheckpointError, choices
-from jaxckpt._formats.source import Source
-from jaxckpt._tree.fit import Dtypes, Fitting
-from jaxckpt._tree.flatten import flatten
-from jaxckpt._tree.nodes import Branch, Constant, Node, is_none
-from jaxckpt._tree.placing import Device
 
 
 @jax.tree_util.register_dataclass
@@ -22,12 +17,12 @@ class State:
     """What a training run needs in order to go on. It is a pytree, and its fields are mutable.
 
     Attributes:
-        params: The model's weights.
+        params: The model's weights, or the model itself.
         model_state: What the model keeps besides, such as batch statistics.
         optimizer_state: The optimizer's state.
         epoch: Numbers the save when `step` is not set.
         step: Numbers the save.
-        extras: Anything else, by name: EMA weights, a PRNG key, the position in the data.
+        extras: Anything else, by name: EMA weights, a PRNG key, a data iterator.
     """
 
     params: Any = None
@@ -73,59 +68,19 @@ def number_of(state: State) -> tuple[str, int]:
 
 def whole_number(value: Any) -> int | None:
     if isinstance(value, jax.Array | np.ndarray | np.generic) and value.size == 1:
-        value = value.item()
+        with jax.transfer_guard("allow"):
+            value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Integral | float):
         return None
     return int(value) if abs(value) < 2**64 and value == int(value) else None  # type: ignore[operator]
 
 
-def fields_to_read(only: str | Collection[str] | None) -> tuple[str, ...]:
-    if only is None:
-        return FIELDS
-    names = [only] if isinstance(only, str) else list(only)
-    for name in names:
-        if name not in FIELDS:
-            raise CheckpointError(f"only= takes fields, not {name!r}. {choices(name, FIELDS)}")
-    return tuple(name for name in FIELDS if name in (*names, "epoch", "step"))
-
-
-def fetch_fields(
-    source: Source, template: State, dtypes: Dtypes, device: Device
-) -> Callable[[], dict[str, Any]]:
-    """As `Source.fetch`, for its fields, each fitted to the template's if that is set."""
-    assert isinstance(source.root, Branch)
-    fitting = Fitting(dtypes, source.loose)
-    wanted = fields_of(template)
-    fields: dict[Any, Node] = {}
-    stored = dict(source.root.children)
-    # A loop that counts only epochs must not get a step, which would then number all its saves.
-    counts_steps = template.step is not None or is_none(stored["epoch"])
-    if source.step is not None and is_none(stored["step"]) and counts_steps:
-        stored["step"] = Constant(source.step)
-    for name, saved in stored.items():
-        like = flatten(wanted[str(name)], f"The template for {source.label}")
-        if name == "extras":
-            fields[name] = _fit_extras(fitting, saved, like)
-        else:
-            fields[name] = saved if is_none(like) else fitting.fit(saved, like, (name,))
-    fitting.check(
-        source.label,
-        "the state",
-        "A field or extra that is left unset comes back as it was saved, and one that is new can "
-        "be set after the restore. To start from the leaves that fit, use load_pretrained.",
-    )
-    return source.fetch(Branch("dict", fields), fitting.targets, device)
-
-
-def _fit_extras(fitting: Fitting, saved: Node, wanted: Node) -> Node:
-    if not isinstance(saved, Branch) or not isinstance(wanted, Branch):
-        return fitting.fit(saved, wanted, ("extras",))
-    extras = dict(saved.children)
-    for key, like in wanted.children.items():
-        if is_none(like):
-            extras.setdefault(key, like)
-        elif key in extras:
-            extras[key] = fitting.fit(extras[key], like, ("extras", key))
-        else:
-            fitting.missing(like, ("extras", key))
-    return Branch("dict", extras)
+def completed(state: State, rest: State) -> State:
+    """Returns a state with the fields and extras that `state` sets, and the others from `rest`."""
+    if not isinstance(state, State):
+        raise CheckpointError(f"init must return a jaxckpt.State, not a {type(state).__name__}.")
+    given, others = fields_of(state), fields_of(rest)
+    fields = {name: others[name] if value is None else value for name, value in given.items()}
+    extras = {**rest.extras}
+    extras.update((k, v) for k, v in state.extras.items() if v is not None or k not in extras)
+    return State(**fields | {"extras": extras})

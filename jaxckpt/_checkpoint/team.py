@@ -106,7 +106,8 @@ class Team:
         while True:
             frame = (len(text).to_bytes(8) + text)[:size].ljust(size)
             try:
-                rows = multihost_utils.process_allgather(np.frombuffer(frame, np.uint8))
+                with jax.transfer_guard("allow"):
+                    rows = multihost_utils.process_allgather(np.frombuffer(frame, np.uint8))
             except (jax.errors.JaxRuntimeError, ValueError) as error:
                 raise self._lost(error) from error
             ends = [8 + int.from_bytes(row[:8].tobytes()) for row in rows]

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import time
 from collections.abc import Callable, Mapping
@@ -10,12 +11,15 @@ from typing import Any
 from jaxckpt._backends import backend_named, orbax_backend
 from jaxckpt._checkpoint.agreement import check_same_state
 from jaxckpt._checkpoint.keep import Keep
+from jaxckpt._checkpoint.lineage import Lineage
 from jaxckpt._checkpoint.team import Team
 from jaxckpt._errors import CheckpointError, CorruptError
 from jaxckpt._storage import commit, manifest
+from jaxckpt._storage.commit import Commit
 from jaxckpt._storage.drafts import Draft
 from jaxckpt._storage.location import Location
 from jaxckpt._storage.manifest import Contents, Manifest
+from jaxckpt._tree import finite
 from jaxckpt._tree.nodes import Node
 from jaxckpt._tree.shards import Parts
 
@@ -24,7 +28,11 @@ _LOG = logging.getLogger("jaxckpt")
 
 @dataclasses.dataclass(frozen=True)
 class PendingSave:
-    """All that goes into a save. It refers to nothing that the caller can still change."""
+    """All that goes into a save. It refers to nothing that the caller can still change.
+
+    Attributes:
+        known: The folder names of the saves that were there when `lineage` was worked out.
+    """
 
     root: Location
     backend: str
@@ -36,38 +44,45 @@ class PendingSave:
     metrics: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     config: Any = None
     keep: Keep | None = None
-    protected: tuple[str, ...] = ()
+    lineage: Lineage = dataclasses.field(default_factory=Lineage)
+    known: frozenset[str] = frozenset()
 
-    def begin(self, team: Team, prune: Callable[[], None]) -> Callable[[], Location]:
+    def begin(self, team: Team, prune: Callable[[Location], None]) -> Callable[[], Location]:
         """Does what must be done in the caller's thread, and returns the rest of the work.
 
         That gives the new folder.
 
         Args:
-            prune: Called in the first process, once the save is durable.
+            prune: Called in the first process with the new folder, once the save is durable.
         """
         if team.size > 1:
             check_same_state(team, self.root, self.items, self.data)
             return _JointSave.begin(self, team, prune).run
 
         def write(folder: Location) -> tuple[dict[str, object], Contents]:
-            contents = backend_named(self.backend).write(folder, self.items, self.data)
-            return self.summary(), contents
+            backend = backend_named(self.backend)
+            contents = backend.write(folder, *backend.arrange(self.items, self.data))
+            return self.summary(folder, [self.has_finite_params()]), contents
 
         def run() -> Location:
             started = time.monotonic()
             folder = commit.publish(self.root, self.unit, self.number, write).folder
             self.log(folder, started)
-            prune()
+            prune(folder)
             return folder
 
         return run
+
+    def has_finite_params(self) -> bool | None:
+        """Whether this process's parts of `params` are finite. None for a single tree."""
+        return finite.is_finite(self.items["params"], self.data) if "params" in self.items else None
 
     @property
     def nbytes(self) -> int:
         return sum(node.nbytes for node in self.data)
 
-    def summary(self) -> dict[str, object]:
+    def summary(self, folder: Location, is_finite: list[bool | None]) -> dict[str, object]:
+        """Returns the manifest's summary, given each process's `has_finite_params`."""
         return {
             "backend": self.backend,
             "unit": self.unit,
@@ -78,8 +93,18 @@ class PendingSave:
             "metrics": self.metrics,
             "config": self.config,
             "keep": self.keep and dataclasses.asdict(self.keep),
-            "protected": self.protected,
+            "processes": len(is_finite),
+            "finite": None if None in is_finite else all(is_finite),
+            **self._lineage_now(folder).to_record(),
         }
+
+    def _lineage_now(self, folder: Location) -> Lineage:
+        """Adds the saves that other jobs have begun meanwhile, or they would seem copied in."""
+        if self.lineage.bypassed is None:
+            return self.lineage
+        unknown = [name for name in self.root.names() if name not in self.known]
+        begun = [name for name in unknown if name != folder.name and Commit.at(self.root / name)]
+        return dataclasses.replace(self.lineage, bypassed=(*self.lineage.bypassed, *begun))
 
     def log(self, folder: Location, started: float) -> None:
         seconds = time.monotonic() - started
@@ -101,10 +126,10 @@ class _JointSave:
     team: Team
     folder: Location
     draft: Draft | None
-    prune: Callable[[], None]
+    prune: Callable[[Location], None]
 
     @staticmethod
-    def begin(save: PendingSave, team: Team, prune: Callable[[], None]) -> "_JointSave":
+    def begin(save: PendingSave, team: Team, prune: Callable[[Location], None]) -> "_JointSave":
         drafts = []
 
         def open_draft() -> str:
@@ -145,6 +170,10 @@ class _JointSave:
             )
         return self.folder
 
+    @functools.cached_property
+    def _arranged(self) -> tuple[Mapping[str, Node], Parts]:
+        return orbax_backend.arrange(self.save.items, self.save.data)
+
     def _report(self, process: int) -> Location:
         return self.folder / f"process_{process}.json"
 
@@ -156,28 +185,31 @@ class _JointSave:
             )
         save, report = self.save, self._report(self.team.index)
         try:
-            share = orbax_backend.write_share(self.folder, save.items, save.data, self.team.index)
+            share = orbax_backend.write_share(self.folder, *self._arranged, self.team.index)
         except Exception as error:
             with contextlib.suppress(OSError), report.create() as write:
                 write(manifest.encode({"error": str(error)}, Contents({}, {}, {})))
             raise
         with report.create() as write:
-            write(manifest.encode({}, share))
+            write(manifest.encode({"finite": save.has_finite_params()}, share))
 
     def _commit(self, draft: Draft, started: float) -> None:
-        shares = [self._share_of(process) for process in range(self.team.size)]
+        reports = [self._share_of(process) for process in range(self.team.size)]
         for process in range(self.team.size):
             self._report(process).remove()
-        contents = orbax_backend.join(self.folder, self.save.items, shares)
-        draft.record(self.save.summary(), contents, final=True)
+        contents = orbax_backend.join(
+            self.folder, self._arranged[0], [share for share, _ in reports]
+        )
+        summary = self.save.summary(self.folder, [is_finite for _, is_finite in reports])
+        draft.record(summary, contents, final=True)
         self.save.log(self.folder, started)
-        self.prune()
+        self.prune(self.folder)
 
-    def _share_of(self, process: int) -> Contents:
+    def _share_of(self, process: int) -> tuple[Contents, bool | None]:
         try:
             report = Manifest(self.folder, self._report(process).name)
             if (cause := report.summary.get("error")) is None:
-                return report.contents()
+                return report.contents(), report.summary["finite"]
         except CorruptError:
             cause = "it reports why itself, or does not share this file system"
         raise CheckpointError(

@@ -1,5 +1,6 @@
 """The `jaxckpt` command. Each subcommand is a module with `USAGE`, `define_flags` and `run`."""
 
+import itertools
 import os
 import sys
 import warnings
@@ -8,13 +9,28 @@ from typing import Any
 
 from absl import flags
 
-from jaxckpt._cli import convert, diff, evaluate, export, ls, prune, show, verify
+from jaxckpt._cli import (
+    check_resume,
+    convert,
+    diff,
+    evaluate,
+    export,
+    ls,
+    one_save,
+    prune,
+    show,
+    verify,
+)
 from jaxckpt._cli.output import UsageError, complain
 from jaxckpt._errors import CheckpointError, choices
 
 _COMMANDS: dict[str, Any] = {
     module.USAGE.split()[0]: module
-    for module in (ls, show, verify, diff, export, prune, convert, evaluate)
+    for module in (
+        *(ls, show, verify, diff, export, prune),
+        *one_save.COMMANDS,
+        *(check_resume, convert, evaluate),
+    )
 }
 _FAILURE, _MISUSE, _INTERRUPTED = 1, 2, 130
 
@@ -41,8 +57,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: list[str]) -> int:
-    words = [word for word in arguments if not word.startswith("-")]
-    wants_help = bool({"-h", "--help"} & set(arguments))
+    # What follows `--` is no flag of ours, and may be another program's command line.
+    own = list(itertools.takewhile(lambda word: word != "--", arguments))
+    words = [word for word in own if not word.startswith("-")]
+    wants_help = bool({"-h", "--help"} & set(own))
     if not words or words == ["help"]:
         print(_overview())
         return 0 if wants_help or words else _MISUSE
@@ -66,5 +84,5 @@ def _run(arguments: list[str]) -> int:
 
 
 def _overview() -> str:
-    lines = [f"  {c.USAGE:<22} {c.__doc__.splitlines()[0]}" for c in _COMMANDS.values()]
+    lines = [f"  {c.USAGE:<24} {c.__doc__.splitlines()[0]}" for c in _COMMANDS.values()]
     return "\n".join(["usage: jaxckpt COMMAND [flags]\n", *lines, "\nEach has its own --help."])

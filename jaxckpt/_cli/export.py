@@ -17,13 +17,14 @@ from jaxckpt._checkpoint.description import size_text
 from jaxckpt._checkpoint.state import State
 from jaxckpt._cli import reading
 from jaxckpt._cli.output import UsageError, complain, print_json, say, track, working
-from jaxckpt._errors import CheckpointError, NotFoundError, choices, count
+from jaxckpt._errors import CheckpointError, count
 from jaxckpt._formats.source import Source
 from jaxckpt._storage.location import Location
 from jaxckpt._tree.assemble import assemble
 from jaxckpt._tree.dtypes import HostArray, converted, dtype_from_name
 from jaxckpt._tree.nodes import Array, Branch, Constant, Node, Path, arrays, leaves, path_name
 from jaxckpt._tree.placing import Placing
+from jaxckpt._tree.selection import Selection
 
 USAGE = "export SOURCE TARGET"
 
@@ -49,22 +50,21 @@ def run(values: flags.FlagValues, source_path: str, target_path: str) -> int:
         raise UsageError(f"--format={form} writes a folder, so {target.name} is a misleading name.")
     dtype = _floating_dtype(values.cast) if values.cast else None
 
-    def read(source: Source) -> tuple[Any, list[Array], bool]:
-        root = _chosen(source.root, values.fields, source.label) if values.fields else source.root
+    def read(source: Source) -> tuple[Source, Any, list[Array]]:
+        root = _chosen(source, values.fields) if values.fields else source.root
         root = _storable(root, ())
-        tree, written = _values(
-            root, reading.array_reader(dataclasses.replace(source, root=root)), dtype
-        )
-        return tree, written, source.is_state and not values.fields
+        reader = reading.array_reader(dataclasses.replace(source, root=root))
+        return source, *_values(root, reader, dtype)
 
-    tree, written, is_state = reading.with_chosen_source(source_path, values, read)
+    source, tree, written = reading.with_chosen_source(source_path, values, read)
     with working("Writing"):
         if form == "safetensors":
             functions.export_safetensors(target, tree)
-        elif not is_state:
+        elif not source.is_state or values.fields:
             functions.save(target.path, tree, backend=form)
         else:
-            Checkpoint(empty_folder(target).path, backend=form).save(State(**tree))
+            ckpt = Checkpoint(empty_folder(target).path, backend=form, config=source.config)
+            ckpt.save(State(**tree), metrics=source.metrics)
     nbytes = sum(array.nbytes for array in written)
     if values.json:
         print_json({"path": target.path, "format": form, "arrays": len(written), "nbytes": nbytes})
@@ -88,24 +88,11 @@ def _floating_dtype(name: str) -> np.dtype[Any]:
     raise UsageError(f"--cast takes a floating dtype, such as bfloat16 or float32, not {name!r}.")
 
 
-def _chosen(node: Node, fields: list[str], label: str) -> Node:
-    """Returns `node` with only the given paths, each still under its own name."""
-    children = node.children if isinstance(node, Branch) else {}
-    kept: dict[Any, Node] = {}
-    unmatched = set(fields)
-    for key, child in children.items():
-        below = [field for field in fields if field.startswith(f"{key}/")]
-        # A key may have slashes of its own, as Haiku's do.
-        whole = [field for field in fields if f"{key}/".startswith(f"{field}/")]
-        unmatched -= {*below, *whole}
-        if whole:
-            kept[key] = child
-        elif below and not any(str(other) in below for other in children):
-            kept[key] = _chosen(child, [field.removeprefix(f"{key}/") for field in below], label)
-    if unmatched:
-        field = min(unmatched)
-        raise NotFoundError(f"{label} has no {field!r}. {choices(field, map(str, children))}")
-    return Branch("dict", kept)
+def _chosen(source: Source, fields: list[str]) -> Node:
+    """Returns the tree with only the given paths, each still under its own name."""
+    selection = Selection(frozenset(fields))
+    selection.check_within([source.root], source.label)
+    return selection.part_of(source.root)
 
 
 def _storable(node: Node, path: Path) -> Node:

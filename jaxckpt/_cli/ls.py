@@ -9,7 +9,8 @@ from absl import flags
 from jaxckpt._checkpoint.description import size_text
 from jaxckpt._checkpoint.info import SaveInfo
 from jaxckpt._checkpoint.keep import ranked
-from jaxckpt._checkpoint.run import Run, stored_keep
+from jaxckpt._checkpoint.run import Run, not_abandoned, stored_keep
+from jaxckpt._checkpoint.saves import Save
 from jaxckpt._checkpoint.sources import existing
 from jaxckpt._cli.output import print_json, print_table
 from jaxckpt._display import number_text
@@ -17,6 +18,7 @@ from jaxckpt._errors import CheckpointError
 from jaxckpt._formats.steps import Step, steps_in
 
 USAGE = "ls RUN"
+_MARKS = ("best", "latest", "pinned", "protected", "abandoned", "damaged")
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -30,7 +32,8 @@ def run(values: flags.FlagValues, path: str) -> int:
     rows = _saves(found) or [_row(_step_info(step)) for step in steps_in(found.root)]
     if not rows:
         raise found.not_found()
-    rows[-1]["latest"] = True
+    for row in [row for row in rows if not row["abandoned"]][-1:]:
+        row["latest"] = True
     if values.json:
         print_json(rows)
         return 0
@@ -44,24 +47,27 @@ def run(values: flags.FlagValues, path: str) -> int:
 
 
 def _row(info: SaveInfo, **marks: bool) -> dict[str, Any]:
-    unmarked = dict.fromkeys(("latest", "best", "protected", "damaged"), False)
-    return {**dataclasses.asdict(info), **unmarked, **marks}
+    unmarked = dict.fromkeys(_MARKS, False)
+    return {**unmarked, **dataclasses.asdict(info), **marks}
 
 
 def _saves(found: Run) -> list[dict[str, Any]]:
-    summaries, keep = found.summaries(), stored_keep(found.summaries())
-    best = ranked([summary.info for summary in summaries.values()], keep)[:1] if keep else []
-    protected = list(summaries.values())[-1].protected if summaries else ()
+    saves, summaries = found.listing()
+    current, keep = not_abandoned(summaries), stored_keep(summaries)
+    best = ranked([summary.info for summary in current.values()], keep)[:1] if keep else []
+    protected = list(current.values())[-1].lineage.protected if current else ()
     rows = []
-    for save in found.saves():
-        if save in summaries:
-            info = summaries[save].info
-            rows.append(_row(info, best=info in best, protected=save.folder.name in protected))
-        else:
-            number = save.commit.number if save.commit else 0
-            info = SaveInfo(number, None, {}, None, save.folder.path, save.folder.modified(), 0, "")
-            rows.append(_row(info, damaged=True))
+    for save in saves:
+        info = summaries[save].info if save in summaries else _damaged_info(save)
+        is_protected = save.folder.name in protected and not save.abandoned
+        marks = {"protected": is_protected, "abandoned": save.abandoned}
+        rows.append(_row(info, best=info in best, damaged=save not in summaries, **marks))
     return rows
+
+
+def _damaged_info(save: Save) -> SaveInfo:
+    number, folder = save.commit.number if save.commit else 0, save.folder
+    return SaveInfo(number, None, {}, None, folder.path, folder.modified(), 0, "", save.pinned)
 
 
 def _step_info(step: Step) -> SaveInfo:
@@ -80,5 +86,5 @@ def _cells(row: dict[str, Any], metrics: list[str]) -> list[object]:
         None if row["damaged"] else size_text(row["nbytes"]),
         row["backend"],
         f"{datetime.datetime.fromtimestamp(row['time']):%Y-%m-%d %H:%M:%S}",
-        ", ".join(mark for mark in ("best", "latest", "protected", "damaged") if row[mark]),
+        ", ".join(mark for mark in _MARKS if row[mark]),
     ]

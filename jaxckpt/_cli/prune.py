@@ -1,7 +1,7 @@
 """Deletes the saves that the run's policy does not keep, and the remains of killed ones.
 
-The flags change the stored policy for this call only. The last save of an earlier run in the same
-folder, which training spares, is not spared here.
+The flags change the stored policy for this call only. Pinned saves stay. The saves of an earlier
+run in the same folder, which training spares, do not.
 """
 
 import dataclasses
@@ -10,8 +10,12 @@ from absl import flags
 
 from jaxckpt._checkpoint.description import size_text
 from jaxckpt._checkpoint.keep import Keep, ranked
-from jaxckpt._checkpoint.run import Run, delete_if_sound, stored_keep
+from jaxckpt._checkpoint.lineage import Lineage
+from jaxckpt._checkpoint.retention import Retention, delete_if_sound
+from jaxckpt._checkpoint.run import Run, not_abandoned, of_another_run, stored_keep
+from jaxckpt._checkpoint.saves import Save, Summary
 from jaxckpt._checkpoint.sources import existing
+from jaxckpt._checkpoint.team import ALONE
 from jaxckpt._cli.output import print_json, say, track
 from jaxckpt._errors import CheckpointError, count
 from jaxckpt._storage import commit
@@ -33,25 +37,24 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues, path: str) -> int:
     found = Run(existing(path), trusted=values.trusted)
-    if not found.saves():
+    saves, summaries = found.listing()
+    if not saves:
         raise found.not_found()
     given = {field.name: values[field.name].value for field in dataclasses.fields(Keep)}
     changes = {name: value for name, value in given.items() if value is not None}
-    keep = dataclasses.replace(stored_keep(found.summaries()) or Keep(), **changes)
-    infos = {save: summary.info for save, summary in found.summaries().items()}
+    keep = dataclasses.replace(stored_keep(summaries) or Keep(), **changes)
+    infos = {save: summary.info for save, summary in summaries.items()}
     if values.metric and not ranked(list(infos.values()), keep):
         raise CheckpointError(f"No save in {found.root} has a value for {keep.metric!r}.")
-    doomed = [save for save in found.expired(keep) if not save.folder.is_link()]
+    doomed = _expired(found, summaries, keep)
     if doomed:
         # A sound old save must not go in favour of a damaged new one.
-        for save in track(
-            [save for save in infos if save.commit and save not in doomed], "Verifying"
-        ):
-            save.verify()
+        staying = [save for save in not_abandoned(summaries) if save.commit and save not in doomed]
+        for save in track(staying, "Verifying"):
+            found.read_if_kept(save, lambda save: save.verify(), ALONE)
     if not values.dry_run:
         commit.sweep(found.root)
-        for save in track(doomed, "Deleting"):
-            delete_if_sound(save)
+        doomed = [save for save in track(doomed, "Deleting") if delete_if_sound(save)]
     if values.json:
         deleted = [{"step": infos[save].step, "path": save.folder.path} for save in doomed]
         print_json(
@@ -64,3 +67,15 @@ def run(values: flags.FlagValues, path: str) -> int:
     nbytes = sum(infos[save].nbytes for save in doomed)
     say(f"{verb} {count(len(doomed), 'save')}, {size_text(nbytes)}, under {keep}.")
     return 0
+
+
+def _expired(found: Run, summaries: dict[Save, Summary], keep: Keep) -> list[Save]:
+    """Saves that were copied in stay until a later save has warned of them."""
+    current = list(not_abandoned(summaries).items())
+    lineage = current[-1][1].lineage if current else Lineage()
+    if others := of_another_run(summaries):
+        found.report_other_run(current[-1][0], others)
+    lineage = dataclasses.replace(lineage, protected=tuple(save.folder.name for save in others))
+    retention = Retention(found)
+    expired = retention.not_in_use(retention.expired(summaries, keep, lineage))
+    return [save for save in expired if not save.folder.is_link()]

@@ -9,6 +9,7 @@ from absl import flags
 
 from jaxckpt._checkpoint.run import Run
 from jaxckpt._checkpoint.sources import existing, with_source
+from jaxckpt._checkpoint.team import ALONE
 from jaxckpt._cli.output import UsageError, working
 from jaxckpt._errors import CheckpointError
 from jaxckpt._formats.files import Options
@@ -30,13 +31,19 @@ def with_chosen_source(path: str, values: flags.FlagValues, read: Callable[[Sour
     """Like `with_source`, for the save that `--step` picks."""
     if values.step in (None, "latest"):
         return with_source(path, read, Options(values.trusted))
-    if values.step != "best" and not values.step.removeprefix("-").isdecimal():
-        raise UsageError(f'--step takes a number or "best", not {values.step!r}.')
+    which = which_save(values.step, "--step")
     run = Run(existing(path), trusted=values.trusted)
     if not run.saves():
         raise CheckpointError(f"--step picks a save of a run, and {run.root} is not one.")
-    save = run.best(None) if values.step == "best" else run.numbered(int(values.step))
-    return read(save.source())
+    return run.read_chosen(lambda: run.chosen(which), lambda save: read(save.source()), ALONE)
+
+
+def which_save(text: str, argument: str) -> str | int:
+    if text in ("best", "latest"):
+        return text
+    if not text.removeprefix("-").isdecimal():
+        raise UsageError(f'{argument} takes a number or "best", not {text!r}.')
+    return int(text)
 
 
 def array_reader(source: Source) -> Callable[[Array], HostArray]:

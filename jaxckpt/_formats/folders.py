@@ -7,6 +7,7 @@ from jaxckpt._errors import CheckpointError, NotFoundError, some
 from jaxckpt._formats import kinds, steps
 from jaxckpt._formats.files import Options, open_file
 from jaxckpt._formats.source import Source
+from jaxckpt._storage import commit
 from jaxckpt._storage.location import Location
 
 HUB_FILES = (
@@ -25,6 +26,12 @@ _SHARD = re.compile(r"-\d+-of-\d+\.")
 _NAMED_LIKE_WEIGHTS = re.compile(r"ckpt|checkpoint|model|param|state|weight|epoch|step", re.I)
 _SUFFIXES = (".pt", ".pth", ".pyth", ".ckpt", ".pth.tar", ".safetensors", ".msgpack")
 _MOST_FILES_LOOKED_AT = 1000
+_NAMED_LIKE_SAVES = re.compile(
+    r"ckpt|checkpoint|snapshot|(^|[\W_])(step|epoch|iter|saves?)([\W_\d]|$)", re.I
+)
+# Formats that jaxckpt does not read. That is no reason to start afresh beside them.
+_UNREAD_WEIGHTS = re.compile(r"\.(eqx|keras|distcp|weights\.h5|data-\d+-of-\d+)( \(\d+\))?$")
+_ARCHIVES = re.compile(r"\.(h5|hdf5|joblib|gz|bz2|xz|zst|tar|tgz|zip)( \(\d+\))?$")
 
 
 def open_folder(folder: Location, options: Options) -> Source:
@@ -63,8 +70,43 @@ def foreign_checkpoints(folder: Location) -> str | None:
             return f"{maker} checkpoints ({some([step.place.name for step in reversed(found)])})"
         if steps.is_orbax(folder):
             return "an Orbax checkpoint"
-    files = _weight_files(folder)
+        if names := steps.unnumbered_checkpoints(folder):
+            return f"Orbax checkpoints ({some(names)})"
+    files = _any_weight_files(folder) or [
+        f"{name}/{inner}"
+        for name in folder.names()[:_MOST_FILES_LOOKED_AT]
+        if is_named_like_saves(name) and not commit.is_ours(name)
+        for inner in _checkpoints_below(folder / name, depth=2)
+    ]
     return f"checkpoint files of another program ({some(files)})" if files else None
+
+
+def is_named_like_saves(name: str) -> bool:
+    """Whether a subfolder's name says that it is for checkpoints, as `checkpoint-500` does."""
+    is_for_other_things = name.startswith(".") or name.endswith(commit.PREDICTIONS)
+    return not is_for_other_things and bool(_NAMED_LIKE_SAVES.search(name))
+
+
+def _checkpoints_below(folder: Location, depth: int) -> list[str]:
+    with contextlib.suppress(PermissionError):
+        found = _any_weight_files(folder) or [step.place.name for step in steps.steps_in(folder)]
+        if found or depth == 1:
+            return found
+        for name in filter(is_named_like_saves, folder.names()[:_MOST_FILES_LOOKED_AT]):
+            if found := _checkpoints_below(folder / name, depth - 1):
+                return [f"{name}/{inner}" for inner in found]
+    return []
+
+
+def _any_weight_files(folder: Location) -> list[str]:
+    """Returns the files of weights that jaxckpt can read, and those that it cannot."""
+    return _weight_files(folder) + [
+        name
+        for name in folder.names()
+        if not name.startswith(".")
+        if _UNREAD_WEIGHTS.search(name)
+        or (_ARCHIVES.search(name) and re.search("ckpt|checkpoint|params|weights", name, re.I))
+    ]
 
 
 def _weight_files(folder: Location) -> list[str]:

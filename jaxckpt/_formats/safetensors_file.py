@@ -15,7 +15,7 @@ from typing import Any
 from jaxckpt._errors import CheckpointError, CorruptError
 from jaxckpt._formats.lazy import lazy_array, read_array
 from jaxckpt._formats.parsing import check_header_size, cut_short, parsing
-from jaxckpt._formats.source import Source, read_origins
+from jaxckpt._formats.source import Source
 from jaxckpt._storage.checksums import digest
 from jaxckpt._storage.location import Location, Reader
 from jaxckpt._tree import codec
@@ -99,8 +99,7 @@ def safetensors_source(reader: Reader) -> Source:
             )
         if tensors:
             raise ValueError(f"{next(iter(tensors))} was added after it was saved")
-    root = _with_origins(root, readers)
-    return Source(label, root, functools.partial(read_origins, root))
+    return Source(label, _with_origins(root, readers))
 
 
 def _checked(node: Array, tensor: Array, checksum: str, label: str) -> HostArray:

@@ -17,7 +17,7 @@ from jaxckpt._formats.source import Source
 from jaxckpt._storage import commit
 from jaxckpt._storage.location import Location
 
-_NUMBERED = re.compile(r"(|[^.]*?[^\d.])(\d{1,18}(?:\.\d{1,18})?)", re.ASCII)
+_NUMBERED = re.compile(r"(|.*?[^\d.])(\d{1,18}(?:\.\d{1,18})?)", re.ASCII)
 _STEP_METADATA = "_CHECKPOINT_METADATA"
 _UNFINISHED = ".orbax-checkpoint-tmp"
 # The names that Orbax gives the item of a step that has only one.
@@ -50,7 +50,7 @@ def steps_in(root: Location, names: Collection[str] | None = None) -> list[Step]
     """Returns the finished checkpoints in `root`, or among these names, lowest number first."""
     steps = []
     for name in root.names() if names is None else names:
-        if (match := _NUMBERED.fullmatch(name)) and not commit.is_ours(name):
+        if (match := _NUMBERED.fullmatch(name)) and not _is_passed_over(name):
             place, (prefix, digits) = root / name, match.groups()
             # An empty or cut file of Flax's own name is a damaged checkpoint, not something else.
             named = prefix == "checkpoint_"
@@ -62,6 +62,11 @@ def steps_in(root: Location, names: Collection[str] | None = None) -> list[Step]
         marked = (i for i in range(len(steps), 0, -1) if _is_marked(steps[i - 1].place))
         return steps[: next(marked, len(steps))]
     return steps
+
+
+def _is_passed_over(name: str) -> bool:
+    """Whether it is hidden, unfinished, one process's part of an item, or a save of ours."""
+    return name.startswith((".", "ocdbt.process_")) or _UNFINISHED in name or commit.is_ours(name)
 
 
 def _is_marked(step: Location) -> bool:
@@ -84,12 +89,14 @@ def is_orbax(folder: Location) -> bool:
     return any(orbax_item.is_item(item, item.names()) for item in items)
 
 
+def unnumbered_checkpoints(root: Location) -> list[str]:
+    """Returns the names of the Orbax checkpoints in `root` that do not end in a number."""
+    return [name for name in _item_names(root) if is_orbax(root / name)]
+
+
 def _item_names(folder: Location) -> list[str]:
     return [
-        name
-        for name in folder.names()
-        if name[0] != "." and _UNFINISHED not in name and not commit.is_ours(name)
-        if (folder / name).is_folder()
+        name for name in folder.names() if not _is_passed_over(name) and (folder / name).is_folder()
     ]
 
 

@@ -83,8 +83,10 @@ def check_sizes(folder: Location, files: Mapping[str, FileSum]) -> None:
         if name not in sizes:
             raise CorruptError(f"{folder / name} is missing.")
         if sizes[name] != expected.size:
+            grew = name.endswith(".txt") and sizes[name] > expected.size
             raise CorruptError(
                 f"{folder / name} has {sizes[name]:,} bytes, but {expected.size:,} were saved."
+                + " Its line endings may have been changed to CRLF, as by git's autocrlf." * grew
             )
 
 

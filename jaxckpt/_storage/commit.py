@@ -7,6 +7,9 @@ marker file stands beside it, named for the folder and for the process at work. 
     no manifest, marker   unfinished: ignored, and removed once its writer is dead
     neither               damaged or half copied: reported, and never removed
 
+A user's decision about a committed folder is another empty file beside it, called a flag:
+`<folder>.pinned` or `<folder>.abandoned`.
+
 None of this needs a folder rename, a link or a lock.
 """
 
@@ -19,6 +22,7 @@ import socket
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Literal, TypeAlias
 
 from jaxckpt._storage import manifest
 from jaxckpt._storage.checksums import check_sizes, digest
@@ -29,6 +33,8 @@ _FOLDER = re.compile(_NAME, re.ASCII)
 _MARKER = re.compile(
     rf"(?P<folder>{_NAME})\.unfinished-(?P<machine>[0-9a-f]{{16}})-(?P<pid>\d{{1,9}})", re.ASCII
 )
+Flag: TypeAlias = Literal["pinned", "abandoned"]
+_FLAG = re.compile(rf"{_NAME}\.(pinned|abandoned)", re.ASCII)
 
 PREDICTIONS = ".predictions"
 """How the name ends of a folder whose commits are predictions, not saves."""
@@ -55,10 +61,32 @@ class Commit:
         match = _FOLDER.fullmatch(folder.name)
         return match and Commit(folder, match[1], int(match[2]), int(match[3]))
 
+    @staticmethod
+    def renamed(folder: Location) -> "Commit | None":
+        """Returns the commit whose name lies within that of `folder`, as in `<name> (1)`."""
+        match = None if is_ours(folder.name) else _FOLDER.search(folder.name)
+        return match and Commit.at(folder.parent / match[0])
+
+    def flag_file(self, flag: Flag) -> Location:
+        return self.folder.parent / f"{self.folder.name}.{flag}"
+
+    def set_flag(self, flag: Flag, is_on: bool) -> None:
+        """Creates or removes a flag, durably."""
+        if is_on:
+            self.flag_file(flag).touch()
+        else:
+            self.flag_file(flag).remove()
+        self.folder.parent.sync()
+
+
+def flagged(names: Collection[str], flag: Flag) -> set[str]:
+    """Returns the names of the folders that have this flag, from a listing."""
+    return {name.removesuffix(f".{flag}") for name in names if name.endswith(f".{flag}")}
+
 
 def is_ours(name: str) -> bool:
-    """Whether a name is that of a commit or of a marker."""
-    return bool(_FOLDER.fullmatch(name) or _MARKER.fullmatch(name))
+    """Whether a name is that of a commit, a marker or a flag."""
+    return bool(_FOLDER.fullmatch(name) or _MARKER.fullmatch(name) or _FLAG.fullmatch(name))
 
 
 def commits(root: Location) -> list[Commit]:
@@ -133,11 +161,36 @@ def prediction_roots(run: Location) -> Iterator[Location]:
                     yield from prediction_roots(run / name)
 
 
-def delete(commit: Commit) -> None:
-    """Removes a committed folder. A link to one kept elsewhere is the user's, and stays."""
-    if not commit.folder.is_link():
-        with _marked(commit.folder):
-            erase(commit.folder)
+def delete(commit: Commit) -> bool:
+    """Removes a committed folder, and returns whether it did.
+
+    A pinned folder stays, and so does a link to one kept elsewhere, which is the user's.
+    """
+    if commit.folder.is_link():
+        return False
+    with _marked(commit.folder):
+        # `pin` makes its flag and then looks for this marker, so one of the two sees the other.
+        if commit.flag_file("pinned").exists():
+            return False
+        erase(commit.folder)
+        commit.flag_file("abandoned").remove()
+    return True
+
+
+def pin(commit: Commit, seconds: float) -> bool:
+    """Pins a committed folder. Returns False if another process deleted it first.
+
+    Args:
+        seconds: How long to wait for a process that is at work on the folder.
+    """
+    commit.set_flag("pinned", True)
+    deadline = time.monotonic() + seconds
+    while commit.folder in in_use(commit.folder.parent) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    if (commit.folder / manifest.NAME).exists():
+        return True
+    commit.set_flag("pinned", False)
+    return False
 
 
 def erase(folder: Location) -> None:

@@ -79,8 +79,10 @@ class Location:
         # Unlike `os.path.exists`, this does not take "permission denied" for "not there".
         try:
             return os.stat(self.path)
-        except ABSENT:
-            return None
+        except OSError as error:
+            if _leads_nowhere(error):
+                return None
+            raise
 
     def exists(self) -> bool:
         return self._stat() is not None
@@ -117,8 +119,10 @@ class Location:
         """Returns the sorted names in this folder; none if there is no such folder."""
         try:
             return sorted(os.listdir(self.path))
-        except ABSENT:
-            return []
+        except OSError as error:
+            if _leads_nowhere(error):
+                return []
+            raise
 
     def walk(self) -> Iterator[tuple[str, bool]]:
         """Yields the relative path of everything below this folder, and whether it is a folder."""
@@ -259,6 +263,11 @@ class Reader:
                 if got:
                     pending[-1] = pending[-1][got:]
         return True
+
+
+def _leads_nowhere(error: OSError) -> bool:
+    """A loop of links is as good as a broken link."""
+    return isinstance(error, ABSENT) or error.errno == errno.ELOOP
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ The file is one JSON object on three lines: its own checksum, a summary, and the
 a run parses only the summary.
 """
 
+import codecs
 import contextlib
 import dataclasses
 import json
@@ -72,11 +73,14 @@ class Manifest:
     def __init__(self, folder: Location, name: str = NAME) -> None:
         self._file = folder / name
         try:
-            header, newline, body = self._file.read_bytes().partition(b"\n")
+            text = self._file.read_bytes()
         except ABSENT:
             raise CorruptError(
                 f"{self._file} is missing: the save is damaged, or is still being copied."
             ) from None
+        # git's autocrlf and editors on Windows make these changes. JSON has neither of its own.
+        text = text.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+        header, newline, body = text.partition(b"\n")
         if header + newline != _HEADER % digest(body).encode():
             raise CorruptError(f"{self._file} fails its checksum.")
         first, _, self._rest = body.partition(b",\n")

@@ -2,12 +2,13 @@
 
 import collections
 import functools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.layout import Format
 
 from jaxckpt._errors import columns, count, warn
 from jaxckpt._tree import containers
@@ -20,17 +21,39 @@ from jaxckpt._tree.transfer import put_on_devices
 _Owned = dict[Array, HostArray | Shards]
 
 
-def assemble(root: Node, data: _Owned, placing: Placing | None = None) -> Any:
+Placed: TypeAlias = Mapping[Array, Any]
+"""The finished value of each array."""
+
+
+def build(node: Node, placed: Placed) -> Any:
+    """Returns new containers around the arrays."""
+    if isinstance(node, Array):
+        return placed[node]
+    if isinstance(node, Constant):
+        return node.value
+    children = {key: build(child, placed) for key, child in node.children.items()}
+    return containers.build(node, children)
+
+
+def assemble(
+    root: Node,
+    data: _Owned,
+    placing: Placing | None = None,
+    build: Callable[[Node, Placed], Any] = build,
+) -> Any:
     """Returns the tree that `root` describes.
 
     Args:
         root: Stored nodes, or the result of fitting them to a template.
         data: The values of its arrays, or of `placing.boxes()`. They move into the result.
         placing: By default, each array is of its own kind, and goes where its `origin` is.
+        build: Puts the tree together, once the arrays are in their places.
     """
     placing = placing or Placing.of(root, {})
     _cast(root, data, placing.targets)
-    return _build(root, _place(arrays(root), data, placing))
+    # The caller asked for these transfers, so a guard against accidental ones does not apply.
+    with jax.transfer_guard("allow"):
+        return build(root, _place(arrays(root), data, placing))
 
 
 def _cast(root: Node, data: _Owned, targets: Mapping[Array, Array]) -> None:
@@ -51,16 +74,7 @@ def _cast(root: Node, data: _Owned, targets: Mapping[Array, Array]) -> None:
             for path, node in leaves(root)
             if isinstance(node, Array) and lost[node]
         ]
-        warn(f"The template's dtypes cannot hold all the stored values:\n{columns(rows, 20)}")
-
-
-def _build(node: Node, placed: Mapping[Array, Any]) -> Any:
-    if isinstance(node, Array):
-        return placed[node]
-    if isinstance(node, Constant):
-        return node.value
-    children = {key: _build(child, placed) for key, child in node.children.items()}
-    return containers.build(node, children)
+        warn(f"The template's dtypes cannot hold all the stored values:\n{columns(rows)}")
 
 
 def _place(nodes: list[Array], data: _Owned, placing: Placing) -> dict[Array, Any]:
@@ -79,6 +93,9 @@ def _place(nodes: list[Array], data: _Owned, placing: Placing) -> dict[Array, An
     # So that a value that has been copied is freed at once.
     data.clear()
     put_on_devices(placed, single)
+    for node, layout in placing.layouts.items():
+        if placed[node].format.layout != layout:
+            placed[node] = jax.device_put(placed[node], Format(layout, placed[node].sharding))
     return placed
 
 

@@ -1,6 +1,8 @@
 """Nodes as JSON data. docs/format.md describes the encoding."""
 
+import dataclasses
 import functools
+import math
 import typing
 from typing import Any
 
@@ -8,7 +10,16 @@ import jax
 
 from jaxckpt._tree.constants import decode_constant, encode_constant
 from jaxckpt._tree.dtypes import checked_shape, dtype_from_name
-from jaxckpt._tree.nodes import MAX_DEPTH, Array, ArrayKind, Branch, BranchKind, Constant, Node
+from jaxckpt._tree.nodes import (
+    MAX_DEPTH,
+    Array,
+    ArrayKind,
+    Branch,
+    BranchKind,
+    Constant,
+    Node,
+    arrays,
+)
 
 _ARRAY_KINDS = frozenset(typing.get_args(ArrayKind))
 _BRANCH_KINDS = frozenset(typing.get_args(BranchKind))
@@ -24,6 +35,8 @@ def encode(node: Node) -> dict[str, Any]:
             data["weak"] = True
         if node.kind == "key":
             data.update(impl=node.impl, words=node.words)
+        if node.stands_for is not None:
+            data["stands_for"] = encode(node.stands_for)
         return data
     data["items"] = [[encode_constant(key), encode(child)] for key, child in node.children.items()]
     if node.details is not None:
@@ -43,7 +56,11 @@ def decode(data: Any, depth: int = 0) -> Node:
         return Array(shape, dtype, kind, impl=data["impl"], words=words)
     if kind in _ARRAY_KINDS:
         dtype_from_name(data["dtype"])
-        return Array(checked_shape(data["shape"]), data["dtype"], kind, "weak" in data)
+        shape = checked_shape(data["shape"])
+        array = Array(shape, data["dtype"], kind, "weak" in data)
+        return (
+            _stack(array, decode(data["stands_for"], depth + 1)) if "stands_for" in data else array
+        )
     if kind == "constant":
         if isinstance(value := decode_constant(data["value"]), list | tuple | None):
             raise ValueError("a constant is no scalar")
@@ -54,7 +71,7 @@ def decode(data: Any, depth: int = 0) -> Node:
     if len(children) != len(data["items"]):
         raise ValueError("a container has one key twice")
     if kind not in ("namedtuple", "variable"):
-        return Branch(kind, children)
+        return Branch(kind, children, _optional_details(data, len(children)))
     details = data["details"]
     names = ("module", "name", "base") if kind == "variable" else ("module", "name")
     if not all(type(details[name]) is str and details[name].isprintable() for name in names):
@@ -64,6 +81,25 @@ def decode(data: Any, depth: int = 0) -> Node:
         if list(children) != ["value"]:
             raise ValueError("a variable has no value")
     return Branch(kind, children, details)
+
+
+def _stack(array: Array, container: Node) -> Array:
+    scalars = arrays(container)
+    is_filled = not scalars or sum(scalar.nbytes for scalar in scalars) == array.nbytes
+    if not isinstance(container, Branch) or not is_filled or any(s.stored_shape for s in scalars):
+        raise ValueError("a stack does not hold the scalars that it stands for")
+    return dataclasses.replace(array, stands_for=container)
+
+
+def _optional_details(data: Any, size: int) -> dict[str, Any] | None:
+    """Returns the shape of an array of strings, or the shape and flags of a sparse array."""
+    details = data.get("details")
+    if details is None:
+        return None
+    shape = checked_shape(details["shape"])
+    if data["kind"] == "list" and math.prod(shape) != size:
+        raise ValueError("an array of strings does not have its shape")
+    return {**details, "shape": list(shape)}
 
 
 @functools.cache

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxckpt._tree import classes
 from jaxckpt._tree.constants import decode_constant, encode_constant, is_encodable
@@ -21,6 +22,7 @@ _BUILT_IN: dict[type, BranchKind] = {
 }
 # Told by name, so that a program without Flax does not pay for importing it.
 _FLAX: dict[str, BranchKind] = {"FrozenDict": "frozen", "State": "state", "Variable": "variable"}
+_SPARSE_FLAGS = ("indices_sorted", "unique_indices", "_rows_sorted", "_cols_sorted")
 
 
 def container_kind(cls: type) -> BranchKind | None:
@@ -70,9 +72,13 @@ def _plain_key(entry: Any) -> Any:
 
 def details_of(container: Any, kind: BranchKind) -> dict[str, Any] | None:
     """Returns, as JSON data, what `build` needs to know of a container besides its children."""
+    cls = type(container)
+    if kind == "object" and cls.__module__.startswith("jax.experimental.sparse"):
+        # JAX keeps these apart from the leaves, though the values mean nothing without them.
+        flags = [name for name in _SPARSE_FLAGS if getattr(container, name, False)]
+        return {"shape": list(container.shape), "flags": flags}
     if kind not in ("namedtuple", "variable"):
         return None
-    cls = type(container)
     details: dict[str, Any] = {"module": cls.__module__, "name": cls.__name__}
     if kind == "variable":
         known = classes.nnx_variables()
@@ -87,9 +93,15 @@ def details_of(container: Any, kind: BranchKind) -> dict[str, Any] | None:
 
 def build(branch: Branch, children: dict[Hashable, Any]) -> Any:
     """Returns the container that `branch` describes, holding `children`."""
-    if branch.origin is not None:
-        return _build_like(branch.origin, branch.kind, children)
     details = branch.details or {}
+    if branch.kind == "list" and "shape" in details:
+        return np.fromiter(children.values(), object, len(children)).reshape(details["shape"])
+    if branch.origin is not None:
+        result = _build_like(branch.origin, branch.kind, children)
+        for name in _SPARSE_FLAGS if "flags" in details else ():
+            if hasattr(result, name):
+                setattr(result, name, name in details["flags"])
+        return result
     match branch.kind:
         case "none":
             return None
@@ -141,6 +153,8 @@ def _build_like(like: Any, kind: BranchKind, children: dict[Hashable, Any]) -> A
     if isinstance(like, dict):
         # A copy keeps what the constructor was given, such as a defaultdict's factory.
         result = copy.copy(like)
+        for key in like.keys() - children.keys():
+            del result[key]
         for key, child in children.items():
             result[key] = child
         return result

@@ -1,5 +1,6 @@
 """Lays a stored tree over a template, and lists where the two differ."""
 
+import collections
 import dataclasses
 import re
 from collections.abc import Collection, Hashable
@@ -12,11 +13,14 @@ from jaxckpt._tree.nodes import (
     Constant,
     Node,
     Path,
+    arrays,
     child_path,
+    is_none,
     leaves,
     path_name,
     type_name,
 )
+from jaxckpt._tree.selection import Selection
 
 Dtypes: TypeAlias = Literal["match", "saved", "cast"]
 _SEQUENCES = ("list", "tuple")
@@ -33,11 +37,22 @@ class Difference:
     cause: Literal["missing", "unexpected", "shape", "dtype"]
     saved: Node | None
     wanted: Node | None
+    remark: str = ""
 
     def __str__(self) -> str:
         saved = "not saved" if self.saved is None else f"saved {type_name(self.saved)}"
         wanted = "not wanted" if self.wanted is None else f"wanted {type_name(self.wanted)}"
-        return f"{saved}, {wanted}"
+        return self.remark or f"{saved}, {wanted}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Copy:
+    """A second stored value for an object that the template shares. It must equal the first."""
+
+    path: Path
+    node: Node
+    first_path: Path
+    first: Node
 
 
 @dataclasses.dataclass
@@ -46,55 +61,136 @@ class Fitting:
 
     Attributes:
         loose: Whether the source is of a format that forgets the types of keys and containers.
+        selection: What is wanted of the tree, if not all. The rest keeps the template's values.
+        records_grow: Whether a list of numbers, an empty container or a None in the template is
+            taken for a record, such as a history of losses, which comes back as it was saved.
         targets: For each stored array that was placed, the template leaf that it goes to.
         differences: Everything that did not fit.
+        shared: For each object that has an `identity`, its first stored place, fitted. At its
+            other places the fitted tree has only a reference: a branch with no children.
+        copies: What was stored for such objects at their other places.
+        stateful: The path of each stateful object, and what was stored for it.
     """
 
     dtypes: Dtypes = "match"
     loose: bool = False
+    selection: Selection | None = None
+    records_grow: bool = False
     targets: dict[Array, Array] = dataclasses.field(default_factory=dict)
     differences: list[Difference] = dataclasses.field(default_factory=list)
+    shared: dict[Hashable, Branch] = dataclasses.field(default_factory=dict)
+    copies: list[Copy] = dataclasses.field(default_factory=list)
+    stateful: dict[Path, Node] = dataclasses.field(default_factory=dict)
+    _first_paths: dict[Hashable, Path] = dataclasses.field(default_factory=dict)
+    _absent: list[tuple[Path, Branch]] = dataclasses.field(default_factory=list)
+    _within_nnx: bool = False
 
     def fit(self, saved: Node, wanted: Node, path: Path = ()) -> Node:
         """Returns the template's containers around the stored leaves."""
+        if isinstance(saved, Array) and isinstance(wanted, Array):
+            self._fit_array(saved, wanted, path)
+            return saved
+        if not isinstance(wanted, Branch) or wanted.identity is None:
+            return self._fit_node(saved, wanted, path)
+        if is_none(saved) and wanted.role != "stateful":
+            return self.missing(wanted, path)
+        fitted = self._fit_node(saved, wanted, path)
+        if not isinstance(fitted, Branch) or fitted.identity is None:
+            return fitted
+        first = self.shared.setdefault(wanted.identity, fitted)
+        first_path = self._first_paths.setdefault(wanted.identity, path)
+        if first is fitted:
+            return fitted
+        self.copies.append(Copy(path, fitted, first_path, first))
+        return _reference(wanted)
+
+    def _fit_node(self, saved: Node, wanted: Node, path: Path) -> Node:
+        if isinstance(wanted, Branch) and wanted.role == "stateful":
+            self.stateful[path] = saved
+            return dataclasses.replace(wanted, children={"value": saved})
         if _is_variable(wanted):
             assert isinstance(wanted, Branch)
             value = self.fit(_unboxed(saved), wanted.children["value"], path)
             return dataclasses.replace(wanted, children={"value": value})
         if _is_variable(saved) and not _is_box(wanted):
             return self.fit(_unboxed(saved), wanted, path)
+        if is_none(saved) and _is_function(wanted):
+            return wanted
+        if self.records_grow and (record := _as_record(saved, wanted)) is not None:
+            return self.selection.part_of(record, path) if self.selection else record
         if isinstance(saved, Branch) and isinstance(wanted, Branch):
             return self._fit_branch(saved, wanted, path)
-        if isinstance(saved, Array) and isinstance(wanted, Array):
-            self._fit_array(saved, wanted, path)
-        elif not _constants_match(saved, wanted):
+        if not _constants_match(saved, wanted):
             self.differences.append(Difference(path, "shape", saved, wanted))
         return saved
 
     def _fit_branch(self, saved: Branch, wanted: Branch, path: Path) -> Node:
-        stored = self._rekeyed(saved, wanted)
-        children = {}
+        details = wanted.details
+        if details and "shape" in details and saved.details and "shape" in saved.details:
+            # A sparse array, or an array of strings.
+            if saved.details["shape"] != details["shape"]:
+                remark = f"saved with shape {saved.details['shape']}, wanted {details['shape']}"
+                self.differences.append(Difference(path, "shape", saved, wanted, remark))
+                return saved
+            details = saved.details
+        outer = self._within_nnx
+        self._within_nnx = outer or wanted.role == "graph" or wanted.kind == "state"
+        children = self._fit_children(self._rekeyed(saved, wanted), wanted, path)
+        self._within_nnx = outer
+        return dataclasses.replace(wanted, children=children, details=details)
+
+    def _fit_children(
+        self, stored: dict[Hashable, Node], wanted: Branch, path: Path
+    ) -> dict[Hashable, Node]:
+        # `nnx.state` and most other formats leave out what holds no data.
+        ignores_empty = self.loose or self._within_nnx
+        is_partial = self.selection is not None and not self.selection.covers(path)
+        selection = self.selection if is_partial else None
+        children: dict[Hashable, Node] = {}
         for key, template in wanted.children.items():
             here = child_path(path, wanted.kind, key)
-            if key in stored:
+            if selection and not selection.touches(here):
+                children[key] = unchanged(template)
+            elif key in stored:
                 children[key] = self.fit(stored[key], template, here)
-            elif self.loose and not any(leaves(template)):
+            elif ignores_empty and not _holds_data(template):
                 children[key] = template
             else:
-                self.missing(template, here)
+                children[key] = self.missing(template, here)
         for key, child in stored.items():
-            if key not in wanted.children and (not self.loose or any(leaves(child))):
-                self.differences += [
-                    Difference(at, "unexpected", leaf, None)
-                    for at, leaf in _leaves_or_itself(child, (*path, key))
-                ]
-        return dataclasses.replace(wanted, children=children)
+            here = (*path, key)
+            if key in wanted.children or (selection and not selection.touches(here)):
+                continue
+            if selection and wanted.kind in ("dict", "state"):
+                # It was asked for by name, as when a second partial restore adds to a first.
+                children[key] = selection.part_of(child, here)
+            elif not ignores_empty or any(leaves(child)):
+                extra: list[tuple[Path, Node]] = [*leaves(child, here)] or [(here, child)]
+                self.differences += [Difference(at, "unexpected", leaf, None) for at, leaf in extra]
+        return children
 
-    def missing(self, wanted: Node, path: Path) -> None:
-        """Records that nothing is stored for `wanted`."""
-        self.differences += [
-            Difference(at, "missing", None, leaf) for at, leaf in _leaves_or_itself(wanted, path)
-        ]
+    def missing(self, wanted: Node, path: Path) -> Node:
+        """Records that nothing is stored for `wanted`, and returns what stands in its place."""
+        if isinstance(wanted, Branch) and wanted.identity is not None:
+            # It may be stored at another of its places.
+            self._absent.append((path, wanted))
+            return _reference(wanted)
+        if isinstance(wanted, Branch) and wanted.children:
+            return self._missing_children(wanted, path)
+        self.differences.append(Difference(path, "missing", None, wanted))
+        return wanted
+
+    def _missing_children(self, wanted: Branch, path: Path) -> Branch:
+        is_empty = not _holds_data(wanted) and wanted.identity is None
+        if is_empty or wanted.role == "stateful":
+            self.differences.append(Difference(path, "missing", None, wanted))
+        children = {
+            key: self.missing(child, child_path(path, wanted.kind, key))
+            if _holds_data(child)
+            else child
+            for key, child in wanted.children.items()
+        }
+        return dataclasses.replace(wanted, children=children)
 
     def _rekeyed(self, saved: Branch, wanted: Branch) -> dict[Hashable, Node]:
         """Returns the stored children under the keys that the template has for them."""
@@ -124,11 +220,19 @@ class Fitting:
         else:
             self.targets[saved] = dataclasses.replace(wanted, dtype=saved.dtype)
 
-    def check(self, source: str, template: str, advice: str) -> None:
+    def check(
+        self, source: str, template: str, advice: str, *, has_dtypes_option: bool = True
+    ) -> None:
         """Raises one `MismatchError` that lists every difference, if there is any."""
+        # The list grows while it is read.
+        for path, wanted in self._absent:
+            if wanted.identity not in self.shared:
+                self.shared[wanted.identity] = self._missing_children(wanted, path)
         if not self.differences:
             return
-        if all(difference.cause == "dtype" for difference in self.differences):
+        if has_dtypes_option and all(
+            difference.cause == "dtype" for difference in self.differences
+        ):
             advice = 'Pass dtypes="saved" to keep the stored dtypes, or "cast" to convert them.'
         names = [path_name(difference.path) for difference in self.differences]
         if len(set(names)) < len(names):
@@ -172,8 +276,52 @@ def _unboxed(node: Node) -> Node:
     return node.children["value"] if isinstance(node, Branch) and _is_box(node) else node
 
 
-def _leaves_or_itself(node: Node, path: Path) -> list[tuple[Path, Node]]:
-    return [*leaves(node, path)] or [(path, node)]
+def unchanged(template: Node) -> Constant:
+    """Returns a node that is built as the template's own value."""
+    return template if isinstance(template, Constant) else Constant(template.origin)
+
+
+def _reference(shared: Branch) -> Branch:
+    return dataclasses.replace(shared, children={})
+
+
+def _is_function(node: Node) -> bool:
+    return isinstance(node, Constant) and callable(node.value)
+
+
+def _holds_data(template: Node) -> bool:
+    if isinstance(template, Branch):
+        return template.role == "stateful" or any(map(_holds_data, template.children.values()))
+    return not _is_function(template)
+
+
+def _as_record(saved: Node, wanted: Node) -> Node | None:
+    """Returns the stored value if both are a record that has grown or shrunk, else None.
+
+    A record holds Python values and scalars. A template with other arrays is never one.
+    """
+    if is_none(saved) != is_none(wanted) and Constant in (type(saved), type(wanted)):
+        return saved
+    if not isinstance(saved, Branch) or not isinstance(wanted, Branch):
+        return None
+    if saved.children.keys() == wanted.children.keys() or not _is_plain_data(wanted):
+        return None
+    if saved.kind == wanted.kind == "list":
+        return saved
+    if {saved.kind, wanted.kind} <= {"dict", "ordered"}:
+        by_number = all(type(key) is int for key in wanted.children)
+        if by_number or isinstance(wanted.origin, collections.defaultdict):
+            return dataclasses.replace(wanted, children=saved.children)
+    return None
+
+
+def _is_plain_data(template: Node) -> bool:
+    if not isinstance(template, Branch):
+        return not any(array.shape for array in arrays(template))
+    is_plain = template.kind not in ("variable", "object") and "shape" not in (
+        template.details or ()
+    )
+    return is_plain and all(map(_is_plain_data, template.children.values()))
 
 
 def _constants_match(saved: Node, wanted: Node) -> bool:

@@ -1,8 +1,8 @@
 """Turns a live tree into nodes."""
 
 import dataclasses
-from collections.abc import Hashable
-from typing import Any, Literal
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,6 +16,7 @@ from jaxckpt._tree.nodes import (
     Array,
     ArrayKind,
     Branch,
+    BranchKind,
     Constant,
     Node,
     Path,
@@ -26,30 +27,13 @@ from jaxckpt._tree.nodes import (
 _SCALARS = (bool, int, float, complex, str, bytes)
 
 
-def flatten_for_saving(tree: Any, where: str) -> tuple[Node, dict[Array, Any]]:
-    """Returns a tree's nodes, which hold no reference to it, and the live array of each.
-
-    Raises:
-        CheckpointError: Naming every leaf that cannot be stored.
-    """
-    walk = _Walk("save", where)
-    root = walk.visit(tree, (), 0)
-    if walk.refused:
-        raise CheckpointError(
-            f"Cannot save to {where}: {count(len(walk.refused), 'value')} cannot be stored:\n"
-            f"{columns(walk.refused)}\n"
-            "A save holds arrays, PRNG keys, numbers, strings and bytes, in pytree containers."
-        )
-    return root, walk.live
-
-
 def flatten(tree: Any, where: str) -> Node:
-    """Returns the nodes of a template or of a file's content, each with its `origin`.
+    """Returns the nodes of a plain pytree, such as a file's content, each with its `origin`.
 
     Nothing is refused: a leaf of an unknown type becomes a `Constant`, and a leaf that is an
     `Array` node already, not yet read, stays one.
     """
-    return _Walk("inspect", where).visit(tree, (), 0)
+    return Walk(where, saving=False).visit(tree, (), 0)
 
 
 class _UnstorableError(Exception):
@@ -57,41 +41,75 @@ class _UnstorableError(Exception):
 
 
 @dataclasses.dataclass
-class _Walk:
-    purpose: Literal["save", "inspect"]
+class Walk:
+    """One pass over a tree. A subclass adds kinds of objects through `container` and `other`.
+
+    Attributes:
+        where: The path or the template that errors name.
+        saving: Whether the nodes are to be stored. They then hold no reference to the tree.
+        live: When saving, the array that each node stands for.
+        refused: The path of each leaf that cannot be stored, and why.
+    """
+
     where: str
+    saving: bool
     live: dict[Array, Any] = dataclasses.field(default_factory=dict)
     refused: list[tuple[str, str]] = dataclasses.field(default_factory=list)
 
     def visit(self, value: Any, path: Path, depth: int) -> Node:
-        saving = self.purpose == "save"
         try:
-            if (array := _array_node(value, saving)) is not None:
-                if saving:
-                    self.live[array] = value
-                return array
-            if isinstance(value, _SCALARS):
-                return Constant(value)
-            if (kind := containers.container_kind(type(value))) is None:
-                raise _UnstorableError(_why_not(value))
+            array = _array_node(value, self.saving)
         except _UnstorableError as error:
-            self.refused.append((path_name(path), str(error)))
+            return self.other(value, path, depth, str(error))
+        if array is not None:
+            if self.saving:
+                self.live[array] = value
+            return array
+        if isinstance(value, _SCALARS):
             return Constant(value)
         if depth >= MAX_DEPTH:
             raise CheckpointError(
                 f"{self.where}: the tree is nested over {MAX_DEPTH} deep, or contains itself, "
                 f"under {path_name(path[:4])}."
             )
+        kind = containers.container_kind(type(value))
+        if kind is None:
+            return self.other(value, path, depth, _why_not(value))
+        return self.container(value, kind, path, depth)
+
+    def container(self, value: Any, kind: BranchKind, path: Path, depth: int) -> Node:
+        children = self.children(containers.children_of(value, kind), kind, path, depth)
+        details = containers.details_of(value, kind)
+        return Branch(kind, children, details, None if self.saving else value)
+
+    def children(
+        self, items: Iterable[tuple[Hashable, Any]], kind: BranchKind, path: Path, depth: int
+    ) -> dict[Hashable, Node]:
         children: dict[Hashable, Node] = {}
-        for key, child in containers.children_of(value, kind):
+        for key, child in items:
             if key in children:
                 raise CheckpointError(
                     f"{self.where}: {path_name(path)} has two children named {key!r}."
                 )
-            if saving and type(key) is not str and not is_encodable(key):
+            if self.saving and type(key) is not str and not is_encodable(key):
                 self.refused.append((path_name((*path, key)), f"its key is {_a(key)}"))
             children[key] = self.visit(child, child_path(path, kind, key), depth + 1)
-        return Branch(kind, children, containers.details_of(value, kind), None if saving else value)
+        return children
+
+    def other(self, value: Any, path: Path, depth: int, reason: str) -> Node:
+        """Returns the node for what is neither a container nor a leaf that can be stored."""
+        self.refused.append((path_name(path), reason))
+        return Constant(value)
+
+    def check_storable(self) -> None:
+        """Raises a `CheckpointError` that names the leaves which cannot be stored, if any."""
+        if self.refused:
+            raise CheckpointError(
+                f"Cannot save to {self.where}: {count(len(self.refused), 'value')} cannot be "
+                f"stored:\n{columns(self.refused)}\n"
+                "A save holds arrays, PRNG keys, numbers, strings and bytes, in pytree containers, "
+                "and objects that have get_state and set_state, or state_dict and load_state_dict."
+            )
 
 
 def _array_node(value: Any, saving: bool) -> Array | None:
@@ -141,6 +159,8 @@ def _check_holds_data(value: Any) -> None:
 def _why_not(value: Any) -> str:
     if callable(value):
         return f"{_a(value)}, which is code; filter it out, or make it a static field"
+    if isinstance(value, Iterator):
+        return f"{_a(value)}, an iterator with no get_state; store its position as a number"
     if dataclasses.is_dataclass(value):
         return f"{_a(value)}; register it with jax.tree_util.register_dataclass"
     return _a(value)

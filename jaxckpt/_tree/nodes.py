@@ -1,6 +1,7 @@
 """The description of a tree: its containers, and each leaf's shape and type."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, Literal, TypeAlias
@@ -38,6 +39,7 @@ class Array:
         impl: For a key, the generator's name.
         words: For a key, how many uint32 values each element takes.
         origin: The live array that this describes, or a function that reads it from a file.
+        stands_for: The container of scalars that it is stored in place of. See `stacking`.
     """
 
     shape: tuple[int, ...]
@@ -47,6 +49,7 @@ class Array:
     impl: str = ""
     words: int = 0
     origin: Any = None
+    stands_for: "Branch | None" = None
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
@@ -59,11 +62,16 @@ class Array:
     @property
     def is_inexact(self) -> bool:
         """Whether it is floating or complex."""
-        return bool(jnp.issubdtype(self.stored_dtype, jnp.inexact))
+        return _is_inexact(self.stored_dtype)
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.stored_shape) * self.stored_dtype.itemsize
+
+
+@functools.lru_cache(maxsize=256)
+def _is_inexact(dtype: np.dtype[Any]) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.inexact))
 
 
 @dataclasses.dataclass(frozen=True, slots=True, eq=False)
@@ -80,12 +88,18 @@ class Branch:
     Attributes:
         details: What rebuilding it takes beyond its kind: a class name, a variable's metadata.
         origin: The live container that this describes.
+        role: In a template, what sets it apart from a plain container. A `graph` is an NNX module,
+            whose empty attributes need not be stored. A `stateful` object, such as an iterator,
+            takes whatever was stored for it.
+        identity: In a template, a key that all places of one shared object have in common.
     """
 
     kind: BranchKind
     children: dict[Hashable, "Node"]
     details: dict[str, Any] | None = None
     origin: Any = None
+    role: Literal["graph", "stateful"] | None = None
+    identity: Hashable = None
 
 
 Node: TypeAlias = Array | Constant | Branch
@@ -112,6 +126,11 @@ def leaves(node: Node, path: Path = ()) -> Iterator[tuple[Path, Array | Constant
         yield path, node
 
 
+def arrays_at(node: Node, path: Path = ()) -> Iterator[tuple[Path, Array]]:
+    """Yields every array with its path, in stored order."""
+    return ((at, leaf) for at, leaf in leaves(node, path) if isinstance(leaf, Array))
+
+
 def arrays(node: Node) -> list[Array]:
     """Returns the array leaves in stored order."""
     if not isinstance(node, Branch):
@@ -132,5 +151,7 @@ def type_name(node: Node) -> str:
         return type(node.value).__name__
     if node.kind == "none":
         return "None"
+    if node.role == "stateful":
+        return type(node.origin).__name__
     noun = node.kind if node.kind in ("list", "tuple", "namedtuple") else "dict"
     return f"a {noun} of {len(node.children)}"

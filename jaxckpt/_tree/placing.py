@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
 from jaxckpt._errors import CheckpointError
 from jaxckpt._tree.nodes import Array, Node, arrays
@@ -40,24 +40,28 @@ class Placing:
     Attributes:
         targets: The template leaf whose kind and dtype an array takes, if it has one.
         places: The device or sharding of each that becomes a JAX array. None leaves that to JAX.
+        layouts: The order in device memory that the template asks for, where it has one.
     """
 
     targets: Mapping[Array, Array]
     places: Mapping[Array, Any]
+    layouts: Mapping[Array, Any]
 
     @staticmethod
     def of(root: Node, targets: Mapping[Array, Array], device: Device = None) -> "Placing":
         """Goes by the templates in `targets`, unless a `device` overrides them."""
         x64 = jax.dtypes.canonicalize_dtype(np.float64) == np.float64
         kinds = ("jax",) if device is None else () if _is_host(device) else ("jax", "numpy")
-        places = {}
+        places, layouts = {}, {}
         for node in arrays(root):
             target = targets.get(node, node)
             if node.kind == "key" or (
                 target.kind in kinds and _jax_holds(target.stored_dtype, x64)
             ):
                 places[node] = _of_template(target) if device is None else _on(device, node)
-        return Placing(targets, places)
+                if device is None and (layout := _layout_of(target)) is not None:
+                    layouts[node] = layout
+        return Placing(targets, places, layouts)
 
     def boxes(self) -> dict[Array, list[Box]]:
         """Returns what this process needs of the arrays that it does not need in one piece."""
@@ -92,9 +96,17 @@ def _jax_holds(dtype: np.dtype[Any], x64: bool) -> bool:
 
 def _of_template(target: Array) -> Any:
     # An array that the user never placed must stay free to follow the other arguments of a jit.
-    if isinstance(target.origin, jax.Array) and not target.origin.committed:
+    if not getattr(target.origin, "committed", True):
         return None
     return _concrete(getattr(target.origin, "sharding", None))
+
+
+def _layout_of(target: Array) -> Any:
+    origin: Any = target.origin
+    if target.kind != "jax" or len(target.shape) < 2 or not getattr(origin, "committed", True):
+        return None
+    has_format = hasattr(type(origin), "format") and not isinstance(origin, jax.core.Tracer)
+    return origin.format.layout if has_format and origin.dtype == target.dtype else None
 
 
 def _concrete(sharding: Any) -> Any:
@@ -102,7 +114,11 @@ def _concrete(sharding: Any) -> Any:
         return sharding
     # `jax.eval_shape` gives these. They name no devices, so the mesh in force supplies them.
     mesh = jax.sharding.get_mesh()
-    return None if mesh.empty else NamedSharding(mesh, sharding.spec)
+    if not mesh.empty:
+        return NamedSharding(mesh, sharding.spec, memory_kind=sharding.memory_kind)
+    if sharding.memory_kind in (None, "device"):
+        return None
+    return SingleDeviceSharding(jax.local_devices()[0], memory_kind=sharding.memory_kind)
 
 
 def _on(device: Any, node: Array) -> Any:

@@ -9,9 +9,10 @@ from typing import Any
 import jax
 
 from jaxckpt._errors import CheckpointError, ConversionError
+from jaxckpt._models.linen import is_module as is_linen_module
 from jaxckpt.convert._facts import Facts
 from jaxckpt.convert._source import is_torch, to_numpy
-from jaxckpt.convert._target import Place, Target, flax_facts, is_flax, open_target
+from jaxckpt.convert._target import Place, Target, flax_facts, open_target
 
 NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 """What tracing raises in a model whose Python code looks at its arrays' values."""
@@ -60,7 +61,7 @@ def open_with_sample(
     target: Any, sample: Any, call_kwargs: Mapping[str, Any] | None
 ) -> tuple[Target, Call | None]:
     call = None if sample is None else _flax_call(target, sample, call_kwargs)
-    if not is_flax(target, "linen"):
+    if not is_linen_module(target):
         return open_target(target), call
     if call is None:
         raise CheckpointError("A Linen module needs sample= to show its variables. Or pass those.")

@@ -10,6 +10,8 @@ import numpy as np
 
 from jaxckpt._checkpoint.functions import load
 from jaxckpt._errors import CheckpointError, ConversionError, some, warn
+from jaxckpt._models.nnx import is_a as is_nnx
+from jaxckpt._models.weights import arrays_of
 from jaxckpt._tree.assemble import assemble
 from jaxckpt._tree.dtypes import HostArray
 from jaxckpt._tree.flatten import flatten
@@ -17,7 +19,7 @@ from jaxckpt._tree.nodes import Array, Branch, Constant, Node, arrays, path_name
 from jaxckpt.convert._optimizer_names import parameter_names
 from jaxckpt.convert._plan import Plan
 from jaxckpt.convert._source import is_torch, to_numpy
-from jaxckpt.convert._target import arrays_of, is_flax, replaced
+from jaxckpt.convert._target import replaced
 from jaxckpt.convert._transfer import to_leaves
 
 _MOMENTS = {"mu": "exp_avg", "nu": "exp_avg_sq", "trace": "momentum_buffer"}
@@ -37,7 +39,7 @@ def convert(
     like: Any,
     names: Sequence[str] | None,
 ) -> Any:
-    if is_flax(like, "nnx", "Optimizer"):
+    if is_nnx(like, "Optimizer"):
         from flax import nnx
 
         graph, state = nnx.split(like)

@@ -78,7 +78,7 @@ class Report:
 
     def __repr__(self) -> str:
         rows, totals, notes = self._table()
-        table = columns([(f"{name:<10}  {path}", remark) for name, path, remark in rows])
+        table = columns([(f"{name:<10}  {path}", remark) for name, path, remark in rows], None)
         return "\n".join(line.rstrip() for line in [*table.splitlines(), totals, *notes])
 
     def _repr_html_(self) -> str:

@@ -2,25 +2,22 @@
 
 import dataclasses
 import functools
-import re
-import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, Literal, TypeAlias
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
 from jaxckpt._errors import CheckpointError
+from jaxckpt._models import weights
+from jaxckpt._models.model import Form, Purpose
 from jaxckpt._tree.assemble import assemble
 from jaxckpt._tree.flatten import flatten
-from jaxckpt._tree.nodes import Array, Branch, Constant, Node, Path, child_path, path_name
+from jaxckpt._tree.nodes import Array, Branch, Constant, Node, Path, path_name
 from jaxckpt.convert._facts import Facts
 from jaxckpt.convert._views import Shape, Steps
 
 Place: TypeAlias = tuple[str, ...]
-Purpose: TypeAlias = Literal["parameter", "statistic", "other", "random"]
-
-_COLLECTIONS: dict[Any, Purpose] = {"params": "parameter", "batch_stats": "statistic"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -61,7 +58,7 @@ class Target:
         initialise: Computes the named leaves of a Linen module, which starts with no values.
     """
 
-    form: Literal["variables", "nnx", "pair", "tree"]
+    form: Form
     root: Node
     model: Any = None
     facts: dict[Place, Facts] = dataclasses.field(default_factory=dict)
@@ -70,10 +67,10 @@ class Target:
     @functools.cached_property
     def leaves(self) -> dict[str, Leaf]:
         found: dict[str, Leaf] = {}
-        for path, node, box in arrays_of(self.root):
+        for path, node, box in weights.arrays_of(self.root):
             inner = path[1:] if self.form in ("variables", "pair") else path
             parts = tuple(p for key in inner for p in str(key).split("/") if p != "~")
-            purpose = "random" if node.kind == "key" else _purpose(self.form, path, box)
+            purpose = weights.purpose_of(self.form, path, node, box)
             leaf = Leaf(path, node, parts, purpose, node.shape)
             if found.setdefault(leaf.name, leaf) is not leaf:
                 raise CheckpointError(f"The target has two leaves named {leaf.name}.")
@@ -100,42 +97,29 @@ class Target:
 
     def build(self, values: Mapping[str, Any]) -> Any:
         """Returns the target in its own form, with `values` in place of the named leaves."""
-        tree = self.tree(values)
-        if self.form == "pair":
-            return tree["params"], tree["state"]
-        if self.form == "nnx" and self.model is not None:
-            from flax import nnx
-
-            return nnx.merge(self.model, tree)
-        return tree
+        return weights.rebuild(self.form, self.tree(values), self.model)
 
 
-def is_flax(value: Any, api: Literal["linen", "nnx"], name: str = "Module") -> bool:
-    cls = getattr(sys.modules.get(f"flax.{api}"), name, None)
-    return cls is not None and isinstance(value, cls)
+def open_weights(given: Any) -> Target:
+    """Takes the weights of a model of any library."""
+    model = weights.model_of(given)
+    return Target(model.form, flatten(model.tree, "The target"), model.graph)
 
 
-def open_target(target: Any) -> Target:
-    """Takes any target but a Linen module, which needs a sample to show its variables."""
-    if is_flax(target, "nnx"):
-        from flax import nnx
-
-        graph, state = nnx.split(target)
-        facts = {
-            tuple(map(str, path)): flax_facts(module) for path, module in nnx.iter_modules(target)
-        }
-        return Target("nnx", flatten(state, "The target"), graph, facts)
-    if is_flax(target, "nnx", "State"):
-        return Target("nnx", flatten(target, "The target"))
-    if isinstance(target, tuple | list) and [isinstance(t, Mapping) for t in target] == [True] * 2:
-        return Target("pair", flatten({"params": target[0], "state": target[1]}, "The target"))
-    if not isinstance(target, Mapping):
+def open_target(given: Any) -> Target:
+    """Takes any target of a conversion but a Linen module, which needs a sample."""
+    target = open_weights(given)
+    if target.form == "equinox" or (target.form == "tree" and not isinstance(given, Mapping)):
         raise CheckpointError(
             "The target must be Linen variables, a Linen module with sample=, an NNX module or "
-            f"Haiku's (params, state), not of type {type(target).__name__}."
+            f"Haiku's (params, state), not of type {type(given).__name__}."
         )
-    is_variables = any(isinstance(target.get(name), Mapping) for name in _COLLECTIONS)
-    return Target("variables" if is_variables else "tree", flatten(target, "The target"))
+    if target.model is not None:
+        from flax import nnx
+
+        modules = nnx.iter_modules(given)
+        target.facts = {tuple(map(str, path)): flax_facts(module) for path, module in modules}
+    return target
 
 
 def flax_facts(module: Any) -> Facts:
@@ -148,33 +132,6 @@ def flax_facts(module: Any) -> Facts:
         (linen.ConvTranspose, nnx.ConvTranspose): "conv_transpose",
     }
     return Facts.of(module, stock)
-
-
-def arrays_of(node: Node, path: Path = (), box: Any = None) -> Iterator[tuple[Path, Array, Any]]:
-    """Yields each array with its path, and the NNX variable or Linen metadata that wraps it."""
-    if isinstance(node, Array):
-        yield path, node, box
-    elif isinstance(node, Branch):
-        is_box = node.kind == "variable" or (
-            len(node.children) == 1 and hasattr(type(node.origin), "replace_boxed")
-        )
-        for key, child in node.children.items():
-            here = path if is_box else child_path(path, node.kind, key)
-            yield from arrays_of(child, here, node.origin if is_box else box)
-
-
-def _purpose(form: str, path: Path, box: Any) -> Purpose:
-    if form == "nnx":
-        kinds: dict[str, Purpose] = {
-            "Param": "parameter",
-            "BatchStat": "statistic",
-            "RngState": "random",
-        }
-        return next((kinds[name] for name in kinds if is_flax(box, "nnx", name)), "other")
-    if form == "tree":
-        return "parameter"
-    is_average = form == "pair" and re.search(r"_ema/\w+$|/(mean|var)$", path_name(path))
-    return _COLLECTIONS.get(path[0], "statistic" if is_average else "other")
 
 
 def _own_value(leaf: Leaf) -> Any:

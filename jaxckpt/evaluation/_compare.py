@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from jaxckpt._checkpoint.run import Run
+from jaxckpt._checkpoint.run import Run, not_abandoned
 from jaxckpt._checkpoint.sources import existing
 from jaxckpt._display import analysis_library
 from jaxckpt._errors import CheckpointError
@@ -50,7 +50,7 @@ def comparison(runs: Runs, name: str, trusted: bool) -> list[dict[str, Any]]:
 
 def _config(path: PathLike) -> dict[str, Any]:
     """Returns the newest stored config, without the fields that only say where the run is."""
-    summaries = reversed(Run(existing(path)).summaries().values())
+    summaries = reversed(not_abandoned(Run(existing(path)).summaries()).values())
     config = next((summary.info.config for summary in summaries if summary.info.config), {})
     return {
         name: value for name, value in _fields(config) if name not in ("path", "checkpoint.path")

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxckpt._checkpoint.checkpoint import Checkpoint
 from jaxckpt._checkpoint.keep import ranked
-from jaxckpt._checkpoint.run import Run, stored_keep
+from jaxckpt._checkpoint.run import Run, not_abandoned, stored_keep
 from jaxckpt._checkpoint.sources import existing
 from jaxckpt._display import analysis_library
 from jaxckpt._errors import CheckpointError, MismatchError, NotFoundError, choices
@@ -41,10 +41,8 @@ def plot_history(run: Checkpoint | PathLike, metric: str | None = None, *, ax: A
         metric: By default, the one that the run's `Keep` names, else its first.
     """
     found = Run(existing(run._run.root.path if isinstance(run, Checkpoint) else run))
-    saves, keep = (
-        [summary.info for summary in found.summaries().values()],
-        stored_keep(found.summaries()),
-    )
+    summaries = not_abandoned(found.summaries())
+    saves, keep = [summary.info for summary in summaries.values()], stored_keep(summaries)
     names = list(dict.fromkeys(name for save in saves for name in save.metrics))
     if not names:
         raise NotFoundError(f"No save in {found.root} has metrics.")

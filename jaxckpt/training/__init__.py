@@ -3,9 +3,10 @@
     params, report = jaxckpt.load_pretrained("runs/base", params, skip="head")
     tx = training.freeze(optax.adamw(1e-3), trainable=report)
 
-Each takes the weights of Linen, NNX or Haiku.
+Each takes the weights of Linen, NNX, Haiku or Equinox.
 """
 
+from jaxckpt.training._average import average
 from jaxckpt.training._builders import build_loss, build_optimizer, build_schedule, fill_path
 from jaxckpt.training._ema import ema_init, ema_update, ema_weights
 from jaxckpt.training._freezing import freeze, layer_order, unfreeze_gradually
@@ -18,6 +19,7 @@ from jaxckpt.training._summary import count_parameters, summary
 __all__ = [
     "DivergenceError",
     "Plateau",
+    "average",
     "build_loss",
     "build_optimizer",
     "build_schedule",

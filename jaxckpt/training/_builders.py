@@ -187,7 +187,7 @@ def build_loss(config: Any) -> Callable[[Any, Any], Any]:
 
 
 def fill_path(path: str, config: Any) -> str:
-    """Returns `path` with each `{field}` filled from the config, as in `runs/base_{fold}`."""
+    """Returns `path` with each `{field}` filled from the config, as in `runs/lr_{lr:.0e}`."""
 
     def value(match: re.Match[str]) -> str:
         found = config
@@ -197,6 +197,11 @@ def fill_path(path: str, config: Any) -> str:
             found = fields[name]
         if found is None:
             raise CheckpointError(f"{path} needs the config's {match[1]}, which is not set.")
-        return format(found, match[2] or "")
+        try:
+            return f"{{0{match[2]}}}".format(found)
+        except (ValueError, TypeError) as error:
+            raise CheckpointError(
+                f"{path} cannot format {found!r} as {match[0]}: {error}"
+            ) from None
 
-    return re.sub(r"\{([A-Za-z_][\w.]*)(?::(\w+))?\}", value, str(path))
+    return re.sub(r"\{([A-Za-z_][\w.]*)([!:][^{}]*|)\}", value, str(path))

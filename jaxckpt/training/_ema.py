@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxckpt._errors import CheckpointError
+from jaxckpt._models.equinox import with_settings, without_settings
 
 
 def _is_averaged(leaf: Any) -> bool:
@@ -21,7 +22,7 @@ def _widened(leaf: Any) -> Any:
 def ema_init(weights: Any) -> dict[str, Any]:
     """Returns `{"average": ..., "count": 0}` for any tree, such as parameters and model state."""
     # Copies, so that both can be donated.
-    average = jax.tree.map(lambda leaf: _widened(leaf).copy(), weights)
+    average = jax.tree.map(lambda leaf: _widened(leaf).copy(), without_settings(weights))
     return {"average": average, "count": jnp.zeros((), jnp.int32)}
 
 
@@ -44,15 +45,17 @@ def ema_update(
             return jnp.asarray(leaf).copy()
         return (average + taken * (_widened(leaf) - average)).astype(average.dtype)
 
-    return {"average": jax.tree.map(step, ema["average"], weights), "count": count}
+    average = jax.tree.map(step, ema["average"], without_settings(weights))
+    return {"average": average, "count": count}
 
 
 def ema_weights(ema: dict[str, Any], like: Any) -> Any:
     """Returns the average in the dtypes of the weights `like`."""
-    return jax.tree.map(
+    average = jax.tree.map(
         lambda average, leaf: (
             average.astype(jnp.asarray(leaf).dtype) if _is_averaged(leaf) else average
         ),
         ema["average"],
-        like,
+        without_settings(like),
     )
+    return with_settings(average, like)

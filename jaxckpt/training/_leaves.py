@@ -3,27 +3,47 @@
 from collections.abc import Callable, Collection
 from typing import Any, TypeAlias
 
+import jax
+
 from jaxckpt._errors import CheckpointError, some
-from jaxckpt._tree.assemble import assemble
-from jaxckpt._tree.flatten import flatten
-from jaxckpt._tree.nodes import Constant, path_name
+from jaxckpt._models import nnx
+from jaxckpt._models.building import Builder
+from jaxckpt._models.flattening import flatten_template
+from jaxckpt._models.weights import arrays_of
+from jaxckpt._tree.nodes import Array, path_name
 from jaxckpt.convert._report import Report
 from jaxckpt.convert._rules import Skips, name_matcher
-from jaxckpt.convert._target import arrays_of, replaced
 
 Selection: TypeAlias = Skips | Report
 
 
 def named_leaves(tree: Any) -> dict[str, Any]:
-    return {
-        path_name(path): node.origin for path, node, _ in arrays_of(flatten(tree, "The weights"))
-    }
+    root = flatten_template(tree, "The weights")
+    return {path_name(path): _value(node, box) for path, node, box in arrays_of(root)}
 
 
 def map_named(function: Callable[[str, Any], Any], tree: Any) -> Any:
-    root = flatten(tree, "The weights")
-    nodes = {node: Constant(function(path_name(p), node.origin)) for p, node, _ in arrays_of(root)}
-    return assemble(replaced(root, nodes), {})
+    """Returns a copy with `function(name, leaf)` for each array. Shared weights stay shared.
+
+    A weight with several names takes the first result that is not the weight itself.
+    """
+    root = flatten_template(tree, "The weights")
+    places = list(arrays_of(root))
+    is_module = nnx.is_graph_node(tree)
+    results, changed = {}, dict[tuple[int, int], Any]()
+    for path, node, box in places:
+        value = _value(node, box)
+        results[node] = function(path_name(path), value)
+        if is_module and box is not None and results[node] is not value:
+            changed.setdefault((id(box), id(node.origin)), results[node])
+    placed = {
+        node: changed.get((id(box), id(node.origin)), results[node]) for _, node, box in places
+    }
+    return Builder().build(root, placed)
+
+
+def _value(node: Array, box: Any) -> Any:
+    return box[...] if isinstance(box, jax.Ref) else node.origin
 
 
 def relative(name: str) -> str:

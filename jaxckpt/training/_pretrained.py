@@ -12,6 +12,7 @@ from jaxckpt._errors import CheckpointError, MismatchError
 from jaxckpt._formats.files import Options
 from jaxckpt._formats.source import Source, read_origins
 from jaxckpt._formats.torch_tensors import is_torch_tensor
+from jaxckpt._models import equinox, haiku, nnx, weights
 from jaxckpt._tree.assemble import assemble
 from jaxckpt._tree.fit import Fitting
 from jaxckpt._tree.nodes import Array, Branch, Node, arrays, leaves, type_name
@@ -19,11 +20,12 @@ from jaxckpt.convert import from_torch
 from jaxckpt.convert._report import Report
 from jaxckpt.convert._rules import Renames, Rules, Skips
 from jaxckpt.convert._source import is_torch, with_nodes
-from jaxckpt.convert._target import Target, is_flax, open_target
+from jaxckpt.convert._target import Target, open_weights
 from jaxckpt.convert._transfer import cast
 from jaxckpt.convert._weights import descend
 
 _NO_WEIGHTS = re.compile(r"opt(im\w*|_\w*)?|step|epoch|count|extras|tx|rngs?|key|metrics|ema\w*")
+_BARE = ("tree", "equinox")
 _TORCH_NAME = re.compile(r"(^|[._])(weight|running_mean)(_\w+)?$")
 
 
@@ -45,8 +47,8 @@ def load_pretrained(
 
     Args:
         source: A run, a save, any JAX or PyTorch file or Hub id, or weights in memory.
-        like: Parameters; or whole variables, an NNX module or Haiku's pair, which take the
-            source's model state too.
+        like: Parameters; or whole variables, an NNX or Equinox module or Haiku's pair, which
+            take the source's model state too.
         key: Where in the source the weights are, dotted: `"extras.ema.average"`.
         rename, skip, strict, layouts, tied: As for `from_torch`, which PyTorch sources go through.
         trusted: Whether a pickle that jaxckpt did not write may run code.
@@ -54,7 +56,7 @@ def load_pretrained(
     Raises:
         MismatchError: If nothing is loaded, or with `strict` if anything is left over.
     """
-    rules, target = Rules.of(rename, skip, None), open_target(like)
+    rules, target = Rules.of(rename, skip, None), open_weights(like)
 
     def read(found: Source) -> tuple[Any, Report] | None:
         if found.by_array and not found.is_state and _is_from_torch(found.root, target):
@@ -76,12 +78,9 @@ def load_pretrained(
 
 
 def _in_memory(source: Any) -> Source:
-    if is_flax(source, "nnx"):
-        from flax import nnx
-
-        source = nnx.state(source)
+    is_model = nnx.is_a(source, "Module") or nnx.is_a(source, "State") or equinox.is_module(source)
     return Source.of(
-        source if is_flax(source, "nnx", "State") else with_nodes(source), "the source"
+        weights.model_of(source).tree if is_model else with_nodes(source), "the source"
     )
 
 
@@ -98,11 +97,7 @@ def _is_from_torch(root: Node, target: Target) -> bool:
 def _sections(node: Node) -> dict[str, Node]:
     """Divides a training state into `params` and the collections of its model state."""
     children = {str(k): v for k, v in node.children.items()} if isinstance(node, Branch) else {}
-    if (
-        children.keys() == {"0", "1"}
-        and isinstance(node, Branch)
-        and node.kind in ("tuple", "list")
-    ):
+    if children.keys() == {"0", "1"} and haiku.is_pair(node):
         return {"params": children["0"], "state": children["1"]}
     if not isinstance(children.get("params"), Branch):
         return {"params": node}
@@ -122,7 +117,7 @@ def _named(root: Node, target: Target, rules: Rules) -> dict[str, tuple[str, Arr
             if not isinstance(node, Array) or node.kind == "key" or "rngs" in path:
                 continue
             own = "/".join(map(str, path))
-            is_bare = target.form == "nnx" or (target.form == "tree" and section == "params")
+            is_bare = target.form == "nnx" or (target.form in _BARE and section == "params")
             start = "" if is_bare else f"{section}/"
             new = start + rules.renamed(own)
             new = rules.renamed(new) if new == start + own else new
@@ -172,7 +167,7 @@ def _load(
     if complaint := report._complaint(source.label, strict, _advice(report, target)):
         raise MismatchError(complaint)
     report._note_narrowed([n for n, (node, goal) in pairs.items() if node.nbytes > goal.nbytes])
-    data = None if source.by_array else source.read()
+    data = None if source.by_array else source.read([node for node, _ in pairs.values()])
     values = {}
     for name, (node, goal) in pairs.items():
         host = cast((data or read_origins(node))[node], goal.stored_dtype, name)

@@ -2,14 +2,15 @@
 
 import math
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxckpt._errors import CheckpointError, choices
+from jaxckpt._errors import CheckpointError, choices, warn
+from jaxckpt.training._layers import BIASES, KERNELS, Layer, last_part, layers_of, parent
 from jaxckpt.training._leaves import (
     Selection,
     map_named,
@@ -17,9 +18,6 @@ from jaxckpt.training._leaves import (
     relative,
     selected,
 )
-
-_KERNELS = ("kernel", "w", "embedding", "embeddings")
-_BIASES = ("bias", "b", "offset")
 
 
 def reinitialize(
@@ -34,7 +32,8 @@ def reinitialize(
 ) -> Any:
     """Returns `params` with new kernels and biases in some layers, in their dtypes and shardings.
 
-    A chosen norm gets a scale of 1 and a bias of 0. Statistics and bare parameters stay.
+    A chosen norm gets a scale of 1 and a bias of 0. Statistics and bare parameters stay. Each
+    layer of a scanned stack is drawn by its own fans.
 
     Args:
         layers: Regexes for whole parts of a name, or a load report for what it did not load.
@@ -47,25 +46,26 @@ def reinitialize(
     lows = {"zero": 0, "uniform_positive": 0, "uniform_symmetric": -1}
     if isinstance(bias, str) and bias not in lows:
         raise CheckpointError(f"There is no bias {bias!r}. {choices(bias, lows)}")
-    known = [name for name in leaves if _last(name) in (*_KERNELS, *_BIASES, "scale")]
+    known = [name for name in leaves if last_part(name) in (*KERNELS, *BIASES, "scale")]
     chosen = selected(known, layers, "layers")
-    fan_shapes = {
-        _parent(name): _fan_shape(name, leaf.shape, leaves)
-        for name, leaf in leaves.items()
-        if _last(name) in _KERNELS and len(leaf.shape) > 1
-    }
+    found = layers_of({name: leaf.shape for name, leaf in leaves.items()}, params)
+    for layer in {found[parent(name)] for name in chosen if parent(name) in found}:
+        if layer.doubt:
+            warn(layer.doubt)
 
     def fresh(name: str, leaf: Any) -> Any:
         if name not in chosen:
             return leaf
         own = jax.random.fold_in(key, zlib.crc32(relative(name).encode()))
-        fans = fan_shapes.get(_parent(name))
-        if _last(name) in _KERNELS:
-            values = draw(own, fans or (1, leaf.size), jnp.float32).reshape(leaf.shape)
-        elif _last(name) == "scale" or fans is None or bias == "zero":
-            values = jnp.full(leaf.shape, float(_last(name) == "scale"))
+        layer, is_bias = found.get(parent(name)), last_part(name) in BIASES
+        if layer is not None and layer.kernel == name:
+            values = _drawn(draw, own, layer).reshape(leaf.shape)
+        elif last_part(name) in KERNELS and last_part(name) != "weight":
+            values = draw(own, (1, leaf.size), jnp.float32).reshape(leaf.shape)
+        elif not is_bias or layer is None or bias == "zero":
+            values = jnp.full(leaf.shape, float(not is_bias))
         elif isinstance(bias, str):
-            high = 1 / math.sqrt(math.prod(fans[:-1])) if bound is None else bound
+            high = 1 / math.sqrt(math.prod(layer.fan_shape[:-1])) if bound is None else bound
             values = jax.random.uniform(own, leaf.shape, jnp.float32, lows[bias] * high, high)
         else:
             values = jnp.full(leaf.shape, bias)
@@ -77,20 +77,16 @@ def reinitialize(
     return map_named(fresh, params)
 
 
-def _last(name: str) -> str:
-    return name.rpartition("/")[2]
+def _drawn(draw: Any, key: jax.Array, layer: Layer) -> Any:
+    """Returns the values of a kernel, or of each in its stack, in their stored order."""
 
+    def one(key: jax.Array) -> Any:
+        values = draw(key, layer.fan_shape, jnp.float32)
+        return jnp.moveaxis(values, (-1, -2), (0, 1)) if layer.is_output_first else values
 
-def _parent(name: str) -> str:
-    return name.rpartition("/")[0]
-
-
-def _fan_shape(name: str, shape: tuple[int, ...], names: Collection[str]) -> tuple[int, ...]:
-    """Attention's kernels have an axis of heads, which JAX would take for a window."""
-    module, _, layer = _parent(name).rpartition("/")
-    if len(shape) != 3 or f"{module}/query/kernel".lstrip("/") not in names:
-        return shape
-    return (shape[0] * shape[1], shape[2]) if layer == "out" else (shape[0], shape[1] * shape[2])
+    if not layer.stack:
+        return one(key)
+    return jnp.stack([one(own) for own in jax.random.split(key, math.prod(layer.stack))])
 
 
 def _kernel_initializer(kernel: Any, std: float | None) -> Any:

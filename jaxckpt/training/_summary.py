@@ -10,7 +10,8 @@ import jax.numpy as jnp
 
 from jaxckpt._display import html_table, number_text
 from jaxckpt._errors import CheckpointError
-from jaxckpt.convert._target import open_target
+from jaxckpt._models.equinox import with_settings, without_settings
+from jaxckpt.convert._target import open_weights
 from jaxckpt.training._leaves import Selection, selected
 
 
@@ -56,7 +57,7 @@ class Summary:
 
 
 def _parameters(weights: Any, trainable: Selection | None) -> tuple[dict[str, Any], set[str]]:
-    leaves = open_target(weights).leaves
+    leaves = open_weights(weights).leaves
     found = {name: leaf.node.origin for name, leaf in leaves.items() if leaf.purpose == "parameter"}
     if not found:
         raise CheckpointError("Nothing is trainable: the weights have no parameters.")
@@ -67,7 +68,8 @@ def count_parameters(weights: Any, trainable: Selection | None = None) -> Parame
     """Counts the values of the parameters, without statistics.
 
     Args:
-        weights: Parameters, variables, an NNX module or Haiku's pair. They may be abstract.
+        weights: Parameters, variables, an NNX or Equinox module, or Haiku's pair. They may be
+            abstract.
         trainable: As for `freeze`. By default, all. If it picks none, that is an error.
     """
     found, names = _parameters(weights, trainable)
@@ -98,7 +100,8 @@ def summary(
     flops = None
     if forward is not None:
         arguments = sample if type(sample) is tuple else (sample,)
-        cost: Any = jax.jit(forward).lower(weights, *arguments).compile().cost_analysis()
+        compiled = jax.jit(lambda arrays, *rest: forward(with_settings(arrays, weights), *rest))
+        cost: Any = compiled.lower(without_settings(weights), *arguments).compile().cost_analysis()
         flops = float(cost.get("flops", 0)) if cost else None
     return Summary(rows, count_parameters(weights, trainable), flops)
 

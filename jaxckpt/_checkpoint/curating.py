@@ -1,0 +1,78 @@
+"""What a user can decide about one save of a run: to pin it, delete it, or roll back to it."""
+
+import contextlib
+
+from jaxckpt._checkpoint.keep import Keep
+from jaxckpt._checkpoint.run import Run
+from jaxckpt._checkpoint.saves import Save
+from jaxckpt._checkpoint.state import whole_number
+from jaxckpt._errors import CheckpointError, CorruptError, NotFoundError
+from jaxckpt._storage import commit
+
+_PATIENCE_SECONDS = 10
+
+
+def pin(run: Run, which: object, keep: Keep | None = None) -> Save:
+    save = run.chosen(which, keep)
+    named = _commit_of(save, "so it needs no pin")
+    save.summary()
+    if not commit.pin(named, _PATIENCE_SECONDS):
+        raise NotFoundError(f"{save.label()} was deleted by another process before it was pinned.")
+    return save
+
+
+def unpin(run: Run, which: object, keep: Keep | None = None) -> Save:
+    """A number means its newest pinned save, since a later save of that number has no pin."""
+    number = whole_number(which)
+    pinned = [save for save in run.saves() if save.pinned and save.number() == number]
+    save = pinned[-1] if pinned else run.chosen(which, keep)
+    if save.commit is not None:
+        save.commit.set_flag("pinned", False)
+    return save
+
+
+def delete(run: Run, which: object, keep: Keep | None = None) -> Save:
+    save = run.chosen(which, keep)
+    named = _commit_of(save, "so remove its files yourself")
+    if save.folder.is_link():
+        raise CheckpointError(
+            f"{save.folder} is a link to a save kept elsewhere. Remove it yourself."
+        )
+    if save.folder in commit.in_use(run.root):
+        raise CheckpointError(f"Another process is still at work on {save.label()}. Try again.")
+    if save.pinned or not commit.delete(named):
+        raise CheckpointError(f"{save.label()} is pinned. To delete it, unpin it first.")
+    return save
+
+
+def roll_back(run: Run, target: str) -> list[Save]:
+    """Abandons the saves that were committed after the one in the folder `target`. Returns them.
+
+    If the target was itself abandoned, it counts again, and so do the saves that it descends from.
+    """
+    saves = run.saves()
+    paths = [save.folder.path for save in saves]
+    if target not in paths:
+        raise NotFoundError(f"{target} was deleted by another process before the rollback.")
+    position = paths.index(target)
+    chosen, later = saves[position], saves[position + 1 :]
+    commits = [_commit_of(save, f"so it cannot go back to {chosen.label()}") for save in later]
+    if chosen.abandoned:
+        bypassed: tuple[str, ...] = ()
+        with contextlib.suppress(CorruptError):
+            bypassed = chosen.summary().lineage.bypassed or ()
+        for save in reversed(saves[: position + 1]):
+            if save.commit and save.abandoned and save.folder.name not in bypassed:
+                save.commit.set_flag("abandoned", False)
+    # The newest goes last, so that a rollback which is cut short leaves "latest" as it was.
+    for named in commits:
+        named.set_flag("abandoned", True)
+    return [save for save in later if not save.abandoned]
+
+
+def _commit_of(save: Save, consequence: str) -> commit.Commit:
+    if save.commit is None:
+        raise CheckpointError(
+            f"jaxckpt did not put {save.label()} in this run and never changes it, {consequence}."
+        )
+    return save.commit

@@ -1,0 +1,47 @@
+"""Finds saves of jaxckpt's own that a run's listing passes over: renamed ones, and nested ones."""
+
+import contextlib
+
+from jaxckpt._errors import some
+from jaxckpt._formats.folders import is_named_like_saves
+from jaxckpt._storage import commit, manifest
+from jaxckpt._storage.location import Location
+
+
+def misplaced_saves(root: Location) -> str | None:
+    """Says which such saves lie in `root`, and how to resume from them. None if there are none."""
+    renamed, nested = [], []
+    for name in root.names():
+        if name.startswith(".") or commit.is_ours(name) or name.endswith(commit.PREDICTIONS):
+            continue
+        place = root / name
+        with contextlib.suppress(PermissionError):
+            if _is_renamed_save(place):
+                renamed.append(name)
+            elif (name == root.name or is_named_like_saves(name)) and _holds_saves(place):
+                nested.append(name)
+    if renamed:
+        original = commit.Commit.renamed(root / renamed[-1])
+        back = f"Rename them back, as to {original.folder.name}, or g" if original else "G"
+        return (
+            f"{root} holds saves under changed names ({some(renamed)}), and none to resume from. "
+            f"{back}ive the path of one to Checkpoint."
+        )
+    if nested:
+        return (
+            f"{root} holds no save of its own, but there are saves in {some(nested)}. To resume "
+            f"from those, give Checkpoint that folder, such as {root / nested[-1]}."
+        )
+    return None
+
+
+def _is_renamed_save(place: Location) -> bool:
+    """An archive of a save counts too, but a renamed marker or flag does not."""
+    if commit.Commit.renamed(place):
+        return bool(place.names()) or (place.is_file() and place.size() > 0)
+    return place.is_folder() and manifest.is_in(place)
+
+
+def _holds_saves(folder: Location) -> bool:
+    """A single tree from `jaxckpt.save` is no run to resume."""
+    return any(found.unit != "tree" for found in commit.commits(folder))

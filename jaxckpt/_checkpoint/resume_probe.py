@@ -1,0 +1,80 @@
+"""The part of `jaxckpt check-resume` that runs inside the script under test.
+
+It does nothing unless that command has set the environment variable `VARIABLE`. Then it reports
+each save and each read of a run, and holds the script still after the save that it is to be killed
+at. Watching the folder from outside would miss that moment in a quick script.
+"""
+
+import dataclasses
+import functools
+import json
+import os
+import signal
+import time
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
+
+import jax
+
+from jaxckpt._checkpoint.state import State
+from jaxckpt._storage.location import Location
+
+VARIABLE = "JAXCKPT_CHECK_RESUME"
+Cause: TypeAlias = Literal["first", "asked", "preempted"]
+"""Why a save is made. The first is the one that `restore_or_save` makes on a fresh start."""
+
+# A launcher may have put it out of the command's reach, as on another machine.
+_SECONDS_UNTIL_KILLED = 5
+
+
+@dataclasses.dataclass
+class Orders:
+    """What the command asks of the script, as JSON in `VARIABLE`.
+
+    Attributes:
+        events: The file to which a line of JSON is added for each event.
+        stop_run, stop_number: Stop after the first save into that run with this number or more.
+        stop_after: How many such saves to let pass first.
+    """
+
+    events: str
+    stop_run: str | None = None
+    stop_number: int = 0
+    stop_after: int = 0
+
+    def report(self, **event: Any) -> None:
+        with open(self.events, "a") as file:
+            file.write(json.dumps(event) + "\n")
+
+
+@functools.cache
+def _orders() -> Orders | None:
+    text = os.environ.get(VARIABLE)
+    return Orders(**json.loads(text)) if text and jax.process_index() == 0 else None
+
+
+def note_read(run: Location) -> None:
+    if (orders := _orders()) is not None:
+        orders.report(kind="read", run=run.resolved().path)
+
+
+def watch_save(run: Location, state: State, number: int, cause: Cause) -> Callable[[], None]:
+    """Looks at the script's variables now. Returns a function to call once the save is durable."""
+    orders = _orders()
+    if orders is None:
+        return lambda: None
+    from jaxckpt._checkpoint.script_variables import script_variables
+
+    path, variables = run.resolved().path, script_variables(state)
+
+    def committed() -> None:
+        is_due = path == orders.stop_run and number >= orders.stop_number and cause != "first"
+        orders.stop_after -= is_due
+        stops = is_due and orders.stop_after < 0
+        event = {"number": number, "cause": cause, "variables": variables}
+        orders.report(kind="save", run=path, stops=stops, **event)
+        if stops:
+            time.sleep(_SECONDS_UNTIL_KILLED)
+            signal.raise_signal(signal.SIGKILL)
+
+    return committed

@@ -1,0 +1,116 @@
+"""Carries out a `Keep` policy on a run's folder."""
+
+import logging
+from collections.abc import Mapping
+
+from jaxckpt._checkpoint.keep import Candidate, Keep, expired, fallbacks
+from jaxckpt._checkpoint.lineage import Lineage
+from jaxckpt._checkpoint.run import Run
+from jaxckpt._checkpoint.saves import Save, Summary
+from jaxckpt._errors import CheckpointError, CorruptError
+from jaxckpt._storage import checksums, commit
+from jaxckpt._storage.location import ABSENT, Location
+from jaxckpt._storage.manifest import Manifest
+
+_LOG = logging.getLogger("jaxckpt")
+
+# One process does the reading, while any others wait for it. Of a larger save it checks the sizes.
+_MOST_BYTES_VERIFIED = 8 << 30
+
+
+class Retention:
+    """Deletes a run's expired saves, but never in favour of one that is damaged."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._verified: dict[str, object] = {}
+        """The sizes and times of the files of each save that this process wrote or verified."""
+
+    def expired(
+        self, summaries: Mapping[Save, Summary], keep: Keep, lineage: Lineage
+    ) -> list[Save]:
+        """Returns the saves that nothing protects, oldest first.
+
+        Args:
+            lineage: That of the save that the run now stands on.
+        """
+        candidates = self._candidates(summaries, lineage)
+        paths = {info.path for info in expired(candidates, keep, lineage.earlier_policies)}
+        return [
+            save
+            for save in summaries
+            if save.folder.path in paths or (save.abandoned and not save.pinned)
+        ]
+
+    def _candidates(self, summaries: Mapping[Save, Summary], lineage: Lineage) -> list[Candidate]:
+        protected, bypassed = set(lineage.protected), set(lineage.bypassed or ())
+        damaged = self._run.damaged.union(lineage.damaged)
+        named = ((save.folder.name, save, summary) for save, summary in summaries.items())
+        return [
+            Candidate(summary.info, summary.finite, name in bypassed, name in damaged)
+            for name, save, summary in named
+            if save.commit and not save.abandoned and name not in protected
+        ]
+
+    def prune(self, keep: Keep, lineage: Lineage, written: Location) -> None:
+        """Deletes what has expired. The save `written` is durable, so a failure is only logged."""
+        try:
+            if keep.best:
+                self._verified[written.path] = _file_stamps(written)
+            summaries = self._run.summaries()
+            found = self.expired(summaries, keep, lineage)
+            while found and self._finds_damage(summaries, keep, lineage):
+                found = self.expired(summaries, keep, lineage)
+            for save in self.not_in_use(found):
+                delete_if_sound(save)
+                self._verified.pop(save.folder.path, None)
+        except (OSError, CheckpointError) as error:
+            _LOG.warning("Could not delete the old saves of %s: %s", self._run.root, error)
+
+    def not_in_use(self, saves: list[Save]) -> list[Save]:
+        """Another job's save is in flight until its marker goes, even with a manifest."""
+        busy = commit.in_use(self._run.root) if saves else ()
+        return [save for save in saves if save.folder not in busy]
+
+    def _finds_damage(
+        self, summaries: Mapping[Save, Summary], keep: Keep, lineage: Lineage
+    ) -> bool:
+        """Checks the best saves and the last finite one, for whose sake others are about to go."""
+        relied_on = fallbacks(self._candidates(summaries, lineage), keep, lineage.earlier_policies)
+        sizes = {info.path: info.nbytes for info in relied_on}
+        for save in (save for save in summaries if save.folder.path in sizes):
+            try:
+                self._verify(save, sizes[save.folder.path])
+            except (CorruptError, *ABSENT) as error:
+                self._run.damaged.add(save.folder.name)
+                if save in self._run.saves():
+                    _LOG.warning("%s is damaged, so the next best stays: %s", save.label(), error)
+                return True
+        return False
+
+    def _verify(self, save: Save, nbytes: int) -> None:
+        stamps = _file_stamps(save.folder)
+        if self._verified.get(save.folder.path) == stamps:
+            return
+        if nbytes <= _MOST_BYTES_VERIFIED:
+            save.verify()
+        else:
+            checksums.check_sizes(save.folder, Manifest(save.folder).contents().files)
+        self._verified[save.folder.path] = stamps
+
+
+def _file_stamps(folder: Location) -> object:
+    """Returns something that changes if a file in the folder is written to."""
+    names = [name for name, is_folder in folder.walk() if not is_folder]
+    # On an object store, each time would be a request of its own.
+    return folder.sizes(names), [(folder / name).modified() for name in names if folder.is_local]
+
+
+def delete_if_sound(save: Save) -> bool:
+    """Deletes a committed save, unless it has been damaged or pinned since it was listed."""
+    assert save.commit is not None
+    try:
+        save.summary()
+    except CorruptError:
+        return False
+    return commit.delete(save.commit)

@@ -1,0 +1,159 @@
+"""Makes the saves of one `Checkpoint`, and remembers what the next one needs to know."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from jaxckpt._backends import backend_for_saving, backend_named
+from jaxckpt._checkpoint import background, resume_probe
+from jaxckpt._checkpoint import state as states
+from jaxckpt._checkpoint.capturing import Capture, capture
+from jaxckpt._checkpoint.info import to_record
+from jaxckpt._checkpoint.keep import Keep, metrics_record
+from jaxckpt._checkpoint.restoring import Restored
+from jaxckpt._checkpoint.retention import Retention
+from jaxckpt._checkpoint.run import Run, not_abandoned, stored_keep
+from jaxckpt._checkpoint.saves import Save
+from jaxckpt._checkpoint.slips import Slips
+from jaxckpt._checkpoint.standing import Base, next_lineage
+from jaxckpt._checkpoint.team import Team
+from jaxckpt._checkpoint.unread import Unread
+from jaxckpt._checkpoint.writing import PendingSave
+from jaxckpt._errors import CheckpointError, columns, count
+from jaxckpt._storage.commit import Commit
+from jaxckpt._tree import finite
+from jaxckpt._tree.nodes import Branch
+
+
+class Saver:
+    """The arguments are those of `Checkpoint`."""
+
+    def __init__(
+        self, run: Run, backend: str | None, keep: Keep | None, config: Any, check_finite: bool
+    ) -> None:
+        self._run = run
+        self._backend = backend
+        self._keep = keep
+        self._config = config
+        self._check_finite = check_finite
+        self._retention = Retention(run)
+        self._slips = Slips(run.root)
+        self._unread = Unread()
+        self._base: Base | None = None
+        self._job: background.Job | None = None
+
+    def backend_for(self, team: Team) -> str:
+        """Returns the backend that a save would use, or raises if none can be made."""
+        return backend_for_saving(self._backend, self._run.root, team.size)
+
+    def note_restore(self, restored: Restored) -> None:
+        self._base = Base(restored.commit, restored.info.step, restored.lineage)
+        self._unread.update(restored.unread)
+        self._slips.restored()
+
+    def wait(self) -> None:
+        if self._job is not None:
+            self._job.finish()
+
+    def save(
+        self,
+        team: Team,
+        state: states.State,
+        metrics: Mapping[str, Any] | None,
+        *,
+        wait: bool,
+        cause: resume_probe.Cause = "asked",
+    ) -> int:
+        """Saves, or starts to. Returns the save's number."""
+        self.wait()
+        if cause == "preempted":
+            self._slips.forget_last()
+        backend = self.backend_for(team)
+        wait = not backend_named(backend).prepare() or wait or not background.can_start()
+        # The caller asked for these transfers, so a guard against accidental ones does not apply.
+        with jax.transfer_guard("allow"):
+            captured = capture(team, lambda: states.fields_of(state), str(self._run.root))
+            pending = team.together(
+                "checking a save",
+                lambda: self._pending(team, backend, state, captured, metrics, copy=not wait),
+            )
+            report = resume_probe.watch_save(self._run.root, state, pending.number, cause)
+        keep, lineage, number = pending.keep or Keep(), pending.lineage, pending.number
+        write = pending.begin(team, lambda folder: self._retention.prune(keep, lineage, folder))
+        self._unread = Unread()
+
+        def finish() -> None:
+            folder = write()
+            self._base = Base(Commit.at(folder), number, lineage)
+            self._slips.committed(folder)
+            report()
+
+        if wait:
+            finish()
+        else:
+            self._job = background.Job(self._run.root, finish)
+            self._job.start()
+        return number
+
+    def _pending(
+        self,
+        team: Team,
+        backend: str,
+        state: states.State,
+        captured: Capture,
+        metrics: Mapping[str, Any] | None,
+        *,
+        copy: bool,
+    ) -> PendingSave:
+        """Does all the refusing and warning, before anything is written."""
+        root, tree = self._run.root, captured.root
+        assert isinstance(tree, Branch)
+        self._unread.check(root, state, tree)
+        unit, number = states.number_of(state)
+        # Only the first process commits and prunes, so the others need not know the run.
+        earlier = self._run.summaries(saves_of_run(self._run)) if team.leads else {}
+        keep = self._keep or stored_keep(earlier) or Keep()
+        record, config = metrics_record(metrics, keep), to_record(self._config)
+        data = captured.values(copy=copy)
+        if self._check_finite and (bad := finite.non_finite(tree, data)):
+            raise CheckpointError(
+                f"Not saving {unit} {number} to {root}: NaN or infinity in "
+                f"{count(len(bad), 'place')}:\n{columns(bad)}\nThe earlier saves are unchanged."
+            )
+        if team.leads:
+            self._slips.check_repeat(number, captured.live.values())
+            self._slips.check_metric(keep, record, earlier)
+            self._slips.check_other_writers(not_abandoned(earlier))
+        return PendingSave(
+            root,
+            backend,
+            {str(name): node for name, node in tree.children.items()},
+            data,
+            unit,
+            number,
+            epoch=to_record(state.epoch),
+            metrics=record,
+            config=config,
+            keep=keep,
+            lineage=next_lineage(self._run, earlier, self._base, number, keep),
+            known=frozenset(save.folder.name for save in earlier),
+        )
+
+
+def saves_of_run(run: Run) -> list[Save]:
+    """Lists a run once this process's saves into it are done, and checks that it is one."""
+    root = run.root
+    background.join_saves_at(root)
+    if root.is_file():
+        raise CheckpointError(
+            f"{root} is a file, and a Checkpoint needs a folder. "
+            "To read one file, use jaxckpt.load."
+        )
+    saves = run.saves()
+    if saves and saves[-1].is_single_tree():
+        raise CheckpointError(
+            f"{root} holds one tree from jaxckpt.save, not a run. "
+            "Read it with jaxckpt.load, or use another folder."
+        )
+    return saves

@@ -1,0 +1,110 @@
+"""Where a job stands in its run, and what that means for the saves which are already there."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+
+from jaxckpt._checkpoint.keep import Keep, ranked
+from jaxckpt._checkpoint.lineage import Lineage
+from jaxckpt._checkpoint.run import Run, not_abandoned, of_another_run
+from jaxckpt._checkpoint.saves import Save, Summary
+from jaxckpt._errors import count, warn
+from jaxckpt._storage.commit import Commit
+
+_LOG = logging.getLogger("jaxckpt")
+
+# A program that makes a new Checkpoint for each save of one number must not fill the disk.
+_MOST_OF_ONE_NUMBER = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Base:
+    """The save that a job last restored or wrote."""
+
+    commit: Commit | None
+    number: int
+    lineage: Lineage
+
+
+def next_lineage(
+    run: Run, saves: Mapping[Save, Summary], base: Base | None, number: int, keep: Keep
+) -> Lineage:
+    """Returns the lineage of a new save, and warns if it does not go on from those in the run."""
+    current = not_abandoned(saves)
+    if not saves:
+        return Lineage(bypassed=())
+    latest, summary = list((current or saves).items())[-1]
+    protected = set(summary.lineage.protected)
+    if others := of_another_run(saves):
+        protected.update(save.folder.name for save in others)
+        if base is None or base.commit not in [save.commit for save in others]:
+            run.report_other_run(latest, others)
+    start = base or Base(latest.commit, summary.info.step, summary.lineage)
+    bypassed = set(start.lineage.bypassed or ())
+    if current and number < start.number:
+        _warn_of_restart(run, current, start, number, is_restored=base is not None)
+        protected.update(save.folder.name for save in current)
+    elif current and base is None and number == start.number and _spares_twin(current, latest):
+        protected.add(latest.folder.name)
+    order = start.commit.order if start.commit else 0
+    for save, other in saves.items():
+        is_later = save.commit is not None and save.commit.order > order
+        if is_later or save.abandoned or other.info.step > number:
+            bypassed.add(save.folder.name)
+    names = [save.folder.name for save in saves if save.commit]
+    damaged = run.damaged.union(summary.lineage.damaged)
+    return Lineage(
+        protected=tuple(name for name in names if name in protected),
+        bypassed=tuple(name for name in names if name in bypassed),
+        damaged=tuple(name for name in names if name in damaged),
+        earlier_policies=_earlier_policies(current, summary, keep),
+        newest_seen=max(other.info.time for other in saves.values()),
+    )
+
+
+def _warn_of_restart(
+    run: Run, saves: Mapping[Save, Summary], start: Base, number: int, *, is_restored: bool
+) -> None:
+    cause = (
+        "has gone back without a restore, from"
+        if is_restored
+        else "was not restored and is already at"
+    )
+    warn(
+        f"Saving number {number} into {run.root}, which {cause} {start.number}. The new save "
+        f"becomes the latest. Retention spares what is there now ({count(len(saves), 'save')}) "
+        "until `jaxckpt prune`. To resume a run, call restore_or_save() first, and count on from "
+        "the restored state."
+    )
+
+
+def _spares_twin(saves: Mapping[Save, Summary], latest: Save) -> bool:
+    """Decides on a save that a job which did not restore is about to replace, and says so."""
+    number = saves[latest].info.step
+    if latest.commit is None:
+        return False
+    if sum(summary.info.step == number for summary in saves.values()) >= _MOST_OF_ONE_NUMBER:
+        warn(
+            f"Saving number {number} again replaces {latest.folder}, which this Checkpoint neither "
+            "wrote nor restored. To resume a run, call restore_or_save() first."
+        )
+        return False
+    _LOG.warning(
+        "Saving number %d again, without having restored it. The new save becomes the latest, and "
+        "%s stays until `jaxckpt prune`.",
+        number,
+        latest.folder,
+    )
+    return True
+
+
+def _earlier_policies(
+    saves: Mapping[Save, Summary], latest: Summary, keep: Keep
+) -> tuple[Keep, ...]:
+    """Returns the policies that still rank some save which the present one cannot."""
+    known = [*latest.lineage.earlier_policies, latest.keep]
+    policies = {p.metric: p for p in known if p and p.best and p.metric != keep.metric}
+    if not keep.best or not policies:
+        return ()
+    unranked = [s.info for s in saves.values() if keep.metric not in s.info.metrics]
+    return tuple(policy for policy in policies.values() if ranked(unranked, policy))

@@ -1,0 +1,252 @@
+"""The runs that decide whether a script resumes."""
+
+import dataclasses
+import shutil
+import warnings
+from pathlib import Path
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxckpt._checkpoint.checkpoint import Checkpoint
+from jaxckpt._checkpoint.sources import with_source
+from jaxckpt._cli.check_resume import causes
+from jaxckpt._cli.check_resume.script import Attempt, SaveEvent, Script, Stop
+from jaxckpt._errors import NotFoundError, columns, count
+from jaxckpt._formats.files import Options
+from jaxckpt._formats.source import Source
+from jaxckpt._storage.checksums import digest
+from jaxckpt._tree.dtypes import as_bytes
+from jaxckpt._tree.nodes import Array, leaves, path_name, type_name
+
+Result = Literal[
+    "resumes",
+    "failed",
+    "no save",
+    "no save in mid-run",
+    "saves do not change",
+    "starts again",
+    "not repeatable",
+    "differs",
+]
+_Contents = dict[str, tuple[str, str]]
+"""The type and a digest of each leaf of the latest saves, by name."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    result: Result
+    summary: str
+    leaves: list[str] = dataclasses.field(default_factory=list)
+    causes: list[str] = dataclasses.field(default_factory=list)
+
+    def text(self) -> str:
+        verdict = "PASS" if self.result == "resumes" else "FAIL"
+        table = columns([(name, "") for name in self.leaves], 12)
+        parts = [f"{verdict}: {self.summary}", table, *(f"Likely cause: {c}" for c in self.causes)]
+        return "\n".join(line.rstrip() for part in parts for line in part.splitlines())
+
+
+class _DecidedError(Exception):
+    """Ends the check early."""
+
+    def __init__(self, finding: Finding) -> None:
+        self.finding = finding
+
+
+def judge(script: Script) -> Finding:
+    try:
+        # They are about the scratch runs, such as one that started again from a lower number.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            return _Check(script).run()
+    except _DecidedError as decided:
+        return decided.finding
+
+
+class _Check:
+    def __init__(self, script: Script) -> None:
+        self._script = script
+        self._after_kill = script.scratch / "after-kill"
+        script.reset()
+        self._plain = self._to_the_end("Running the command to its end", "The command")
+        own = [
+            save.run for save in self._plain.saves() if Path(save.run).is_relative_to(script.folder)
+        ]
+        if not own:
+            elsewhere = [f" It saved to {save.run}." for save in self._plain.saves()[:1]]
+            summary = f"The command made no Checkpoint save under {{run}}.{''.join(elsewhere)}"
+            raise _DecidedError(Finding("no save", summary))
+        self._runs = list(dict.fromkeys(own))
+        self._run = max(self._runs, key=own.count)
+        self._expected = self._contents()
+
+    def run(self) -> Finding:
+        self._script.reset()
+        stop = _mid_run(self._plain.saves(self._run))
+        killed = stop and self._script.attempt("Running it again, to kill it in mid-run", stop)
+        if killed and not killed.killed_after:
+            self._check_status(killed, "The second run")
+        if not killed or not (kill := killed.killed_after) or self._is_at_the_end(kill):
+            return Finding(
+                "no save in mid-run",
+                "The command makes no save in mid-run, so there is nothing to resume from. Save "
+                "more often, or train for longer.",
+            )
+        at_kill = self._contents()
+        shutil.copytree(self._script.folder, self._after_kill, symlinks=True)
+        restart = self._to_the_end(f"Restarting it from save {kill.number}", "The restart")
+        actual = self._contents()
+        if finding := self._started_again(kill, restart, actual):
+            return finding
+        if not (differing := _differing(self._expected, actual)):
+            return self._passed(kill, at_kill)
+        self._script.reset()
+        self._to_the_end("The results differ. Running it to its end once more", "The third run")
+        if unsteady := _differing(self._expected, self._contents()):
+            summary = (
+                "The script is not deterministic: two plain runs differ from each other, so a "
+                f"resume cannot be proved. They differ in {count(len(unsteady), 'leaf', 'leaves')}:"
+            )
+            return Finding("not repeatable", summary, unsteady, [causes.NOT_REPEATABLE])
+        summary = (
+            f"After a restart from save {kill.number}, the final save differs from that of a plain "
+            f"run in {count(len(differing), 'leaf', 'leaves')}:"
+        )
+        return Finding("differs", summary, differing, self._causes(kill, restart, at_kill, actual))
+
+    def _is_at_the_end(self, kill: SaveEvent) -> bool:
+        """Saves by the clock may fall elsewhere in the second run than in the first."""
+        numbers = [save.number for save in self._plain.saves(self._run)]
+        return kill.number == numbers[-1] and len(set(numbers)) > 1
+
+    def _started_again(
+        self, kill: SaveEvent, restart: Attempt, actual: _Contents
+    ) -> Finding | None:
+        first = next(iter(restart.saves(self._run)), None)
+        if not restart.read_before_saving(self._run):
+            summary = (
+                f"The restart started again from nothing: it did not restore save {kill.number}."
+            )
+            return Finding("starts again", summary, causes=[causes.NO_RESTORE])
+        if first is None or first.number > kill.number:
+            return None
+        # Some loops save at their top, and so make the restored save once more.
+        if first.number == kill.number and not self._ignores("params", actual):
+            return None
+        summary = (
+            f"The restart restored save {kill.number}, but then started again from the beginning: "
+            f"its first save was number {first.number}."
+        )
+        return Finding("starts again", summary, causes=[causes.UNUSED])
+
+    def _passed(self, kill: SaveEvent, at_kill: _Contents) -> Finding:
+        arrays = [
+            name for name, (kind, _) in self._expected.items() if "float" in kind and "[" in kind
+        ]
+        if arrays and all(at_kill.get(name) == self._expected[name] for name in arrays):
+            summary = f"No floating array changes between save {kill.number} and the final save."
+            return Finding("saves do not change", summary, arrays, [causes.STALE])
+        summary = (
+            f"Killed after save {kill.number} and restarted, it went on from that save. The final "
+            f"saves are equal bit for bit, in {count(len(self._expected), 'leaf', 'leaves')}."
+        )
+        return Finding("resumes", summary)
+
+    def _causes(
+        self, kill: SaveEvent, restart: Attempt, at_kill: _Contents, actual: _Contents
+    ) -> list[str]:
+        params = [name for name in actual if _field_of(name) == "params"]
+        trained = [name for name in params if at_kill.get(name) != self._expected.get(name)]
+        if trained and all(at_kill.get(name) == actual[name] for name in trained):
+            return [causes.STALE_AFTER_RESTORE]
+        if self._ignores("params", actual):
+            return [causes.UNUSED]
+        plain = self._plain.saves(self._run)
+        if found := causes.from_variables(plain, kill, restart.saves(self._run)):
+            return found
+        if self._ignores("optimizer_state", actual):
+            return [causes.UNUSED_OPTIMIZER]
+        has_optimizer = any(_field_of(name) == "optimizer_state" for name in actual)
+        has_key = any(kind.startswith(("key<", "uint32[2]")) for kind, _ in actual.values())
+        return [causes.by_elimination(has_optimizer=has_optimizer, has_key=has_key)]
+
+    def _ignores(self, field: str, usual: _Contents) -> bool:
+        """Restarts from a save with NaN in this field. A script that uses it ends otherwise."""
+        self._script.reset(self._after_kill)
+        ckpt = Checkpoint(self._run)
+        state = ckpt.restore()
+        value = getattr(state, field)
+        if not any(map(_is_floating, jax.tree.leaves(value))):
+            return False
+        setattr(state, field, jax.tree.map(_as_nan, value))
+        ckpt.save()
+        attempt = self._script.attempt(f"Restarting it with other {field}, to see if it uses them")
+        return attempt.status == 0 and self._contents() == usual
+
+    def _to_the_end(self, doing: str, subject: str) -> Attempt:
+        attempt = self._script.attempt(doing)
+        self._check_status(attempt, subject)
+        return attempt
+
+    def _check_status(self, attempt: Attempt, subject: str) -> None:
+        if attempt.status:
+            summary = (
+                f"{subject} failed with status {attempt.status}. It ended with:\n{attempt.output}"
+            )
+            raise _DecidedError(Finding("failed", summary))
+
+    def _contents(self) -> _Contents:
+        found: _Contents = {}
+        for run in self._runs:
+            prefix = f"{Path(run).relative_to(self._script.folder)}: " * (len(self._runs) > 1)
+            try:
+                contents = with_source(run, _digests, Options())
+            except NotFoundError:
+                continue
+            found.update((prefix + name, value) for name, value in contents.items())
+        return found
+
+
+def _mid_run(saves: list[SaveEvent]) -> Stop | None:
+    """Picks the middle one of the saves that come after some training, and before the rest."""
+    numbers = {save.number for save in saves}
+    chosen = [save for save in saves if save.cause != "first"]
+    if len(numbers) == 1:
+        # A state with no step or epoch gives all its saves one number.
+        return Stop(saves[0].run, saves[0].number, (len(chosen) - 1) // 2) if chosen[1:] else None
+    within = [save.number for save in chosen if save.number != saves[-1].number]
+    if within[:1] == [0] and (len(within) > 1 or saves[-1].number > 1):
+        del within[0]
+    return Stop(saves[0].run, within[len(within) // 2], 0) if within else None
+
+
+def _digests(source: Source) -> _Contents:
+    data = source.read()
+    return {
+        path_name(path): (
+            type_name(leaf),
+            digest(as_bytes(data[leaf])) if isinstance(leaf, Array) else repr(leaf.value),
+        )
+        for path, leaf in leaves(source.root)
+    }
+
+
+def _differing(first: _Contents, second: _Contents) -> list[str]:
+    """Floating arrays go last, since they differ whatever the cause is."""
+    both = first | second
+    names = [name for name in both if first.get(name) != second.get(name)]
+    return sorted(names, key=lambda name: "float" in both[name][0])
+
+
+def _field_of(name: str) -> str:
+    return name.rpartition(": ")[2].partition("/")[0]
+
+
+def _as_nan(leaf: Any) -> Any:
+    return leaf * leaf.dtype.type(np.nan) if _is_floating(leaf) else leaf
+
+
+def _is_floating(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and bool(jnp.issubdtype(leaf.dtype, jnp.floating))

@@ -1,0 +1,163 @@
+"""Puts a fitted tree together: as a copy of its template, or within the template's live objects."""
+
+import copy
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxckpt._errors import MismatchError
+from jaxckpt._models import nnx, stateful
+from jaxckpt._models.flattening import AbstractRef, Identity
+from jaxckpt._tree import containers
+from jaxckpt._tree.assemble import Placed
+from jaxckpt._tree.nodes import Array, Branch, Constant, Node
+
+_LOG = logging.getLogger("jaxckpt")
+_Undo = Callable[[], object]
+
+
+@dataclasses.dataclass
+class Builder:
+    """Builds one tree. Changes to live objects are only noted, until `apply` makes them all.
+
+    Attributes:
+        label: How errors name what was read.
+        shared: The node with the values of each shared object, as `Fitting` found them. By
+            default, an object has the values of its first place.
+    """
+
+    label: str = ""
+    shared: Mapping[Hashable, Branch] = dataclasses.field(default_factory=dict)
+    _placed: Placed = dataclasses.field(default_factory=dict)
+    _built: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
+    _changes: list[Callable[[], None]] = dataclasses.field(default_factory=list)
+    _undos: list[_Undo] = dataclasses.field(default_factory=list)
+
+    def build(self, root: Node, placed: Placed) -> Any:
+        self._placed = placed
+        try:
+            return self._value(root)
+        finally:
+            self._placed, self._built = {}, {}
+
+    def apply(self) -> None:
+        """Updates the live objects. If this raises, the caller must call `undo`."""
+        with jax.transfer_guard("allow"):
+            while self._changes:
+                self._changes.pop(0)()
+
+    def undo(self) -> None:
+        """Puts every live object back as it was, even if one of them refuses."""
+        failures = []
+        while self._undos:
+            try:
+                self._undos.pop()()
+            except Exception as error:
+                failures.append(error)
+        if failures:
+            _LOG.error("An object refused its own earlier state: %r", failures[0])
+
+    def _value(self, node: Node) -> Any:
+        if isinstance(node, Array):
+            return self._placed[node]
+        if isinstance(node, Constant):
+            return node.value
+        if node.role == "stateful" and not node.children and node.identity not in self.shared:
+            return node.origin
+        if node.identity is None:
+            return self._new(node)
+        if node.identity not in self._built:
+            node = self.shared.get(node.identity, node)
+            self._built[node.identity] = self._update(node) if _is_live(node) else self._new(node)
+        return self._built[node.identity]
+
+    def _children(self, node: Branch) -> dict[Hashable, Any]:
+        return {key: self._value(child) for key, child in node.children.items()}
+
+    def _new(self, node: Branch) -> Any:
+        if node.role == "graph":
+            # It is made before its children, one of which may refer back to it.
+            result = self._built[node.identity] = nnx.shallow_copy(node.origin)
+            nnx.set_attributes(result, self._children(node))
+            return result
+        if node.role == "stateful":
+            return self._state(node.children["value"], tensors=False)
+        children = self._children(node)
+        if node.kind != "variable" or node.origin is None:
+            return containers.build(node, children)
+        if not isinstance(node.origin, jax.Ref | AbstractRef):
+            return nnx.variable_like(node.origin, children["value"])
+        value = children["value"]
+        return AbstractRef(value) if isinstance(value, jax.ShapeDtypeStruct) else jax.new_ref(value)
+
+    def _update(self, node: Branch) -> Any:
+        target = self._built[node.identity] = node.origin
+        if node.role == "stateful":
+            state = self._state(node.children["value"], tensors=True)
+            # These are the likeliest to fail, so they go before anything else has changed.
+            self._changes.insert(0, functools.partial(self._set_state, node, state))
+            return target
+        children = self._children(node)
+        if node.role == "graph":
+            children.pop(nnx.BOOKKEEPING, None)
+            self._changes.append(functools.partial(self._set_attributes, target, children))
+        elif isinstance(target, jax.Ref):
+            self._changes.append(functools.partial(self._set_ref, target, children["value"]))
+        else:
+            self._changes.append(functools.partial(self._set_variable, target, children["value"]))
+        return target
+
+    def _state(self, node: Node, *, tensors: bool) -> Any:
+        """Returns a stateful object's state, with NumPy's arrays as such whatever the device."""
+        if isinstance(node, Array) and node.kind == "numpy":
+            return np.require(self._placed[node], requirements="W")
+        if not isinstance(node, Branch):
+            return self._value(node)
+        children = {
+            key: self._state(child, tensors=tensors) for key, child in node.children.items()
+        }
+        if tensors and list(children) == [stateful.TENSOR]:
+            return stateful.tensor_from_data(children[stateful.TENSOR])
+        return containers.build(node, children)
+
+    def _set_state(self, node: Branch, state: Any) -> None:
+        accessors = stateful.accessors(node.origin)
+        assert accessors is not None and node.details is not None
+        try:
+            self._undos.append(functools.partial(accessors.set, copy.deepcopy(accessors.get())))
+            accessors.set(state)
+        except Exception as error:
+            raise MismatchError(
+                f"{self.label} does not fit {node.details['path']}: the "
+                f"{type(node.origin).__name__} refused its saved state with "
+                f"{type(error).__name__}: {error!s:.1000}\n"
+                "Nothing was changed. To restore the rest, leave it out of the state."
+            ) from error
+
+    def _set_attributes(self, node: Any, values: dict[Hashable, Any]) -> None:
+        before = {key: vars(node)[str(key)] for key in values}
+        self._undos.append(functools.partial(nnx.set_attributes, node, before))
+        nnx.set_attributes(node, values)
+
+    def _set_variable(self, variable: Any, value: Any) -> None:
+        self._undos.append(functools.partial(nnx.set_value, variable, nnx.value_of(variable)))
+        nnx.set_value(variable, value)
+
+    def _set_ref(self, ref: Any, value: Any) -> None:
+        value = value if isinstance(value, jax.Array | np.ndarray) else np.asarray(value, ref.dtype)
+        if value.dtype != ref.dtype:
+            raise MismatchError(
+                f"{self.label} has {value.dtype} values for a jax.Ref of {ref.dtype}, which cannot "
+                'change its dtype. Pass dtypes="cast".'
+            )
+        self._undos.append(functools.partial(ref.__setitem__, ..., ref[...]))
+        ref[...] = value
+
+
+def _is_live(node: Branch) -> bool:
+    return isinstance(node.identity, Identity) and node.identity.scope is None

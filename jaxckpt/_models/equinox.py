@@ -1,0 +1,58 @@
+"""Equinox, whose modules are pytrees with functions and Python settings among their leaves."""
+
+import sys
+from typing import Any
+
+import jax
+
+from jaxckpt._models.model import Model, Purpose, is_instance
+from jaxckpt._tree.nodes import Path
+
+
+def is_module(value: Any) -> bool:
+    return is_instance(value, "equinox", "Module")
+
+
+def recognise(value: Any) -> Model | None:
+    return Model("equinox", value) if is_module(value) else None
+
+
+def purpose(path: Path, box: Any) -> Purpose:
+    """A `StateIndex` holds the first values of a layer's state, such as its batch statistics."""
+    return "statistic" if "init" in path else "parameter"
+
+
+def rebuild(tree: Any, graph: Any) -> Any:
+    return tree
+
+
+def without_settings(tree: Any) -> Any:
+    """Returns a tree with None for each leaf of an Equinox module that is no array."""
+
+    if "equinox" not in sys.modules:
+        return tree
+
+    def arrays_of(node: Any) -> Any:
+        if not is_module(node):
+            return node
+        import equinox
+
+        return equinox.filter(node, equinox.is_array)
+
+    return jax.tree.map(arrays_of, tree, is_leaf=is_module)
+
+
+def with_settings(tree: Any, like: Any) -> Any:
+    """The inverse of `without_settings`, with the missing leaves taken from `like`."""
+
+    if "equinox" not in sys.modules:
+        return tree
+
+    def combined(node: Any, original: Any) -> Any:
+        if not is_module(node):
+            return node
+        import equinox
+
+        return equinox.combine(node, original)
+
+    return jax.tree.map(combined, tree, like, is_leaf=is_module)

@@ -1,0 +1,306 @@
+"""Takes apart a user's tree, with its models, references and stateful objects."""
+
+import abc
+import dataclasses
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxckpt._errors import CheckpointError
+from jaxckpt._models import nnx, stateful
+from jaxckpt._tree.flatten import Walk
+from jaxckpt._tree.nodes import NONE, Array, Branch, BranchKind, Node, Path, path_name
+
+_ELSEWHERE = Branch("none", {})
+"""Stands for an object that is stored at another of its places."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Captured:
+    """A tree that is about to be saved.
+
+    Attributes:
+        root: Its nodes, which hold no reference to it.
+        live: The array that each node stands for.
+        states: The path and the state of each stateful object.
+    """
+
+    root: Node
+    live: dict[Array, Any]
+    states: list[tuple[Path, Node]]
+
+
+class Identity(NamedTuple):
+    """What all the places of one object in a template have in common.
+
+    Attributes:
+        scope: None for a live object, which is updated in place. Any other is copied, once for
+            each scope. A module that the template has twice, as in `{"student": model, "teacher":
+            model}`, stands for two modules, so the second gets a scope of its own.
+    """
+
+    scope: int | None
+    address: int
+
+
+class AbstractRef:
+    """Stands for a `jax.Ref` in an abstract template."""
+
+    def __init__(self, shape: jax.ShapeDtypeStruct) -> None:
+        self.shape = shape
+
+
+def flatten_for_saving(tree: Any, where: str) -> Captured:
+    """Takes the state of each stateful object, and leaves out what a module has twice.
+
+    Raises:
+        CheckpointError: Naming the leaves that cannot be stored.
+    """
+    walk = _SavingWalk(where, saving=True)
+    root = walk.visit(tree, (), 0)
+    walk.check_storable()
+    return Captured(root, walk.live, walk.states)
+
+
+def flatten_template(tree: Any, where: str, *, in_place: bool = False) -> Node:
+    """Returns the nodes of a template, each with its `origin`. Nothing is refused.
+
+    Args:
+        in_place: Whether its live objects are going to be updated, rather than copied.
+    """
+    return _TemplateWalk(where, saving=False, in_place=in_place).visit(tree, (), 0)
+
+
+def places_of_shared(node: Node, path: Path = ()) -> Iterator[tuple[Hashable, Path]]:
+    """Yields the identity and the path of each place of an object that a template may share."""
+    if isinstance(node, Branch):
+        if node.identity is not None:
+            yield node.identity, path
+        for key, child in node.children.items() if node.kind != "variable" else ():
+            yield from places_of_shared(child, (*path, key))
+
+
+def _strings(value: Any, saving: bool) -> Branch | None:
+    """Returns an empty node for an object array of strings, such as class names. Else None."""
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "OT":
+        return None
+    if not all(isinstance(item, str | bytes | int | float | None) for item in value.flat):
+        return None
+    return Branch("list", {}, {"shape": list(value.shape)}, None if saving else value)
+
+
+class _ModelWalk(Walk, abc.ABC):
+    """What saving and templates have in common."""
+
+    def container(self, value: Any, kind: BranchKind, path: Path, depth: int) -> Node:
+        if kind == "object" and nnx.is_graph_node(value):
+            return self.graph_node(value, path, depth)
+        if kind == "variable":
+            return self.variable(value, value, path, depth)
+        return self.plain_container(value, kind, path, depth)
+
+    def other(self, value: Any, path: Path, depth: int, reason: str) -> Node:
+        if nnx.is_graph_node(value):
+            return self.graph_node(value, path, depth)
+        if nnx.is_a(value, "Variable"):
+            return self.variable(value, nnx.plain_variable(value), path, depth)
+        if isinstance(value, jax.Ref | AbstractRef):
+            return self.ref(value, path, depth)
+        if (strings := _strings(value, self.saving)) is not None:
+            strings.children.update(self.children(enumerate(value.flat), "list", path, depth))
+            return strings
+        if stateful.accessors(value) is not None:
+            return self.stateful_object(value, path, depth)
+        return self.unknown(value, path, depth, reason)
+
+    def plain_container(self, value: Any, kind: BranchKind, path: Path, depth: int) -> Node:
+        return super().container(value, kind, path, depth)
+
+    def unknown(self, value: Any, path: Path, depth: int, reason: str) -> Node:
+        return super().other(value, path, depth, reason)
+
+    @abc.abstractmethod
+    def graph_node(self, value: Any, path: Path, depth: int) -> Node: ...
+
+    @abc.abstractmethod
+    def variable(self, value: Any, pytree: Any, path: Path, depth: int) -> Node: ...
+
+    @abc.abstractmethod
+    def ref(self, value: Any, path: Path, depth: int) -> Node: ...
+
+    @abc.abstractmethod
+    def stateful_object(self, value: Any, path: Path, depth: int) -> Node: ...
+
+
+@dataclasses.dataclass
+class _SavingWalk(_ModelWalk):
+    """Stores a module as `nnx.state` has it: a shared object at the first of its places only.
+
+    Attributes:
+        seen: Within an NNX graph, the ids of its objects so far. Outside one, None.
+    """
+
+    states: list[tuple[Path, Node]] = dataclasses.field(default_factory=list)
+    seen: set[int] | None = None
+    within_class: bool = False
+    within_state: bool = False
+
+    def children(
+        self, items: Iterable[tuple[Hashable, Any]], kind: BranchKind, path: Path, depth: int
+    ) -> dict[Hashable, Node]:
+        if self.seen is None:
+            return super().children(items, kind, path, depth)
+        if kind in ("dict", "state"):
+            items = sorted(items, key=lambda item: (type(item[0]).__name__, item[0]))
+        children = super().children(items, kind, path, depth)
+        if kind in ("list", "tuple", "namedtuple"):
+            return {key: NONE if node is _ELSEWHERE else node for key, node in children.items()}
+        return {key: node for key, node in children.items() if node is not _ELSEWHERE}
+
+    def plain_container(self, value: Any, kind: BranchKind, path: Path, depth: int) -> Node:
+        outer = self.within_class
+        self.within_class = outer or kind == "object"
+        node = super().plain_container(value, kind, path, depth)
+        self.within_class = outer
+        return node
+
+    def graph_node(self, value: Any, path: Path, depth: int) -> Node:
+        if self._is_repeated(value):
+            return _ELSEWHERE
+        outer = self.seen, self.within_class
+        self.seen, self.within_class = self.seen or {id(value)}, True
+        items = [item for item in nnx.attributes(value) if item[0] != nnx.BOOKKEEPING]
+        node = Branch("object", self.children(items, "object", path, depth))
+        self.seen, self.within_class = outer
+        return node
+
+    def variable(self, value: Any, pytree: Any, path: Path, depth: int) -> Node:
+        if self._is_repeated(value):
+            return _ELSEWHERE
+        return self.plain_container(pytree, "variable", path, depth)
+
+    def _is_repeated(self, value: Any) -> bool:
+        if self.seen is None:
+            return False
+        is_repeated = id(value) in self.seen
+        self.seen.add(id(value))
+        return is_repeated
+
+    def ref(self, value: Any, path: Path, depth: int) -> Node:
+        return self.visit(value[...], path, depth)
+
+    def stateful_object(self, value: Any, path: Path, depth: int) -> Node:
+        try:
+            state = stateful.get_state(value)
+        except Exception as error:
+            raise CheckpointError(
+                f"Cannot save to {self.where}: {path_name(path)} failed to give its state: "
+                f"{type(error).__name__}: {error}"
+            ) from error
+        outer = self.seen, self.within_class, self.within_state
+        self.seen, self.within_class, self.within_state = None, False, True
+        node = self.visit(state, path, depth + 1)
+        self.seen, self.within_class, self.within_state = outer
+        # `None` and other nodes may be used twice, and this one is later looked for by identity.
+        node = dataclasses.replace(node) if isinstance(node, Branch) else node
+        if not self.within_state:
+            self.states.append((path, node))
+        return node
+
+    def unknown(self, value: Any, path: Path, depth: int, reason: str) -> Node:
+        if self.within_state and stateful.is_tensor(value):
+            return self.visit(stateful.tensor_as_data(value), path, depth)
+        if self.within_class and callable(value):
+            return NONE
+        return super().unknown(value, path, depth, reason)
+
+
+@dataclasses.dataclass
+class _TemplateWalk(_ModelWalk):
+    """Shows a shared object at each of its places, with the same `identity`.
+
+    Attributes:
+        ancestors: The ids of the graph nodes that the walk is inside.
+        roots: The ids of the outermost graph nodes and variables so far.
+        within_plain_state: Whether it is inside an `nnx.State` that belongs to no module.
+    """
+
+    in_place: bool = False
+    scope: int | None = None
+    ancestors: set[int] = dataclasses.field(default_factory=set)
+    roots: set[int] = dataclasses.field(default_factory=set)
+    within_root: bool = False
+    within_plain_state: bool = False
+    scopes: Iterator[int] = dataclasses.field(default_factory=lambda: itertools.count(1))
+
+    def plain_container(self, value: Any, kind: BranchKind, path: Path, depth: int) -> Node:
+        outer = self.within_plain_state
+        self.within_plain_state = outer or (kind == "state" and not self.within_root)
+        node = super().plain_container(value, kind, path, depth)
+        self.within_plain_state = outer
+        return node
+
+    def graph_node(self, value: Any, path: Path, depth: int) -> Node:
+        def node() -> Branch:
+            if id(value) in self.ancestors:
+                return Branch("object", {}, origin=value, role="graph")
+            self.ancestors.add(id(value))
+            children = self.children(nnx.attributes(value), "object", path, depth)
+            self.ancestors.remove(id(value))
+            return Branch("object", children, origin=value, role="graph")
+
+        return self._with_identity(value, node)
+
+    def variable(self, value: Any, pytree: Any, path: Path, depth: int) -> Node:
+        def node() -> Branch:
+            child = self.visit(nnx.value_of(pytree), path, depth + 1)
+            return Branch("variable", {"value": child}, origin=value)
+
+        return self._with_identity(value, node)
+
+    def ref(self, value: Any, path: Path, depth: int) -> Node:
+        def node() -> Branch:
+            array = self.visit(_contents(value), path, depth + 1)
+            return Branch("variable", {"value": array}, origin=value)
+
+        return self._with_identity(value, node)
+
+    def stateful_object(self, value: Any, path: Path, depth: int) -> Node:
+        identity = Identity(None, id(value)) if self.in_place else None
+        return Branch("variable", {}, {"path": path_name(path)}, value, "stateful", identity)
+
+    def _with_identity(self, value: Any, make: Callable[[], Branch]) -> Node:
+        if self.within_plain_state:
+            return make()
+        if self.within_root:
+            return dataclasses.replace(make(), identity=Identity(self.scope, id(value)))
+        self.within_root, self.scope = True, None
+        node = self._with_identity(value, make) if self.in_place else None
+        if node is None or _has_abstract_values(node):
+            self.scope = next(self.scopes) if id(value) in self.roots else 0
+            self.roots.add(id(value))
+            node = self._with_identity(value, make)
+        self.within_root = False
+        return node
+
+
+def _contents(ref: Any) -> Any:
+    """Returns a template for a reference's value, without copying that."""
+    if isinstance(ref, AbstractRef):
+        return ref.shape
+    if isinstance(ref, jax.core.Tracer):
+        return ref[...]
+    sharding = ref.sharding if ref.committed else None
+    return jax.ShapeDtypeStruct(ref.shape, ref.dtype, sharding=sharding)
+
+
+def _has_abstract_values(node: Node) -> bool:
+    if isinstance(node, Branch):
+        is_ref = isinstance(node.origin, jax.Ref) and not isinstance(node.origin, jax.core.Tracer)
+        return not is_ref and any(map(_has_abstract_values, node.children.values()))
+    return isinstance(node, Array) and isinstance(
+        node.origin, jax.ShapeDtypeStruct | jax.core.Tracer
+    )

@@ -1,0 +1,106 @@
+"""Flax NNX, whose modules are graphs of mutable objects that may share their variables."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxckpt._models.model import Model, Purpose, is_instance
+from jaxckpt._tree import containers
+from jaxckpt._tree.nodes import Path
+
+BOOKKEEPING = "_pytree__state"
+"""The attribute in which NNX notes the trace that an object was made under. It holds no data."""
+
+_PURPOSES: dict[str, Purpose] = {
+    "Param": "parameter",
+    "BatchStat": "statistic",
+    "RngState": "random",
+}
+
+
+def is_a(value: Any, name: str) -> bool:
+    """Whether `value` is an instance of the class `nnx.<name>`."""
+    return is_instance(value, "flax.nnx", name)
+
+
+def is_graph_node(value: Any) -> bool:
+    """Whether this is a module, an optimizer, `Rngs`, a metric or another such object."""
+    return is_a(value, "Pytree")
+
+
+def recognise(value: Any) -> Model | None:
+    if is_a(value, "Module"):
+        from flax import nnx
+
+        graph, state = nnx.split(value)
+        return Model("nnx", state, graph)
+    return Model("nnx", value) if is_a(value, "State") else None
+
+
+def purpose(path: Path, box: Any) -> Purpose:
+    return next((_PURPOSES[name] for name in _PURPOSES if is_a(box, name)), "other")
+
+
+def rebuild(tree: Any, graph: Any) -> Any:
+    if graph is None:
+        return tree
+    from flax import nnx
+
+    return nnx.merge(graph, tree)
+
+
+def arrays_of_type(node: Any, variable: str) -> list[Any]:
+    """Returns the arrays of a graph node's variables of the class `nnx.<variable>`."""
+    from flax import nnx
+
+    return jax.tree.leaves(nnx.state(node, getattr(nnx, variable)))
+
+
+def attributes(node: Any) -> list[tuple[Hashable, Any]]:
+    """Returns the attributes of a graph node that are data, in the order of `nnx.state`."""
+    if jax.tree_util.is_tree_node(type(node)):
+        return containers.children_of(node, "object")
+    return [
+        (name, value)
+        for name, value in sorted(vars(node).items())
+        if name == BOOKKEEPING or any(map(_is_data, jax.tree.leaves(value, is_leaf=_is_data)))
+    ]
+
+
+def _is_data(value: Any) -> bool:
+    is_array = isinstance(value, jax.Array | np.ndarray | jax.ShapeDtypeStruct | jax.Ref)
+    return is_array or is_graph_node(value) or is_a(value, "Variable")
+
+
+def shallow_copy(node: Any) -> Any:
+    copy = object.__new__(type(node))
+    vars(copy).update(vars(node))
+    return copy
+
+
+def set_attributes(node: Any, values: Mapping[Hashable, Any]) -> None:
+    """Sets attributes that exist. `setattr` would decide anew whether each is data or static."""
+    vars(node).update({str(key): value for key, value in values.items()})
+
+
+def plain_variable(variable: Any) -> Any:
+    """Returns a copy of a hijax variable as an ordinary one, which is a pytree."""
+    metadata = {**variable.get_metadata(), "hijax": False}
+    return containers.new_variable(variable.var_type, variable.get_raw_value(), metadata)
+
+
+def variable_like(variable: Any, value: Any) -> Any:
+    """Returns a new variable with the class and metadata of `variable`."""
+    return containers.new_variable(variable.type, value, variable.get_metadata())
+
+
+def value_of(variable: Any) -> Any:
+    """Returns what a variable holds, without running its hooks."""
+    return variable.get_raw_value()
+
+
+def set_value(variable: Any, value: Any) -> None:
+    """Sets what a variable holds, without running its hooks."""
+    variable.set_raw_value(value)
