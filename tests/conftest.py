@@ -1,4 +1,5 @@
 import importlib.util
+import json
 import os
 import shutil
 import sys
@@ -31,6 +32,22 @@ def backend(request):
 def run(tmp_path):
     """A path for a run, which does not exist yet."""
     return tmp_path / "run"
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command in this process, and gives what it printed."""
+    from jaxckpt._cli import main
+
+    def cli(*arguments, status=0):
+        code = main([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        assert code == status, out + err
+        if "--json" in arguments:
+            return json.loads(out, parse_constant=pytest.fail)
+        return "\n".join(line.rstrip() for line in (out + err).splitlines())
+
+    return cli
 
 
 @pytest.fixture(scope="session")

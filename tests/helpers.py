@@ -62,6 +62,12 @@ def save_steps(path, steps, **options):
     return ckpt
 
 
+def opened(path, **fields):
+    ckpt = jaxckpt.Checkpoint(path)
+    ckpt.state = jaxckpt.State(**fields)
+    return ckpt
+
+
 def steps(path):
     return [info.step for info in jaxckpt.Checkpoint(path).history()]
 

@@ -47,6 +47,66 @@ def test_arrays_may_be_donated_and_changed_right_after_the_call(run, backend, ga
     assert_same(jaxckpt.Checkpoint(run).restore(), fresh())
 
 
+def test_jax_array_that_shares_numpy_memory_is_captured_at_the_call(run, backend, gate):
+    raw = np.zeros(2**20 + 64, np.uint8)
+    buffer = raw[-raw.ctypes.data % 64 :][: 2**20].view(np.float32)
+    # On the CPU, JAX takes memory that is aligned to 64 bytes without copying it.
+    rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P("x"))
+    arrays = jax.block_until_ready([jax.device_put(buffer), jax.device_put(buffer, rows)])
+    ckpt = jaxckpt.Checkpoint(run, backend=backend)
+    ckpt.save(jaxckpt.State(arrays), wait=False)
+    buffer += 1
+    gate.set()
+    assert arrays[0][0] == 1
+    assert [float(array.max()) for array in ckpt.restore().params] == [0, 0]
+
+
+def test_ctrl_c_at_any_line_leaves_the_process_able_to_save_and_to_exit(run):
+    code = """
+        import faulthandler, itertools, os, threading, jaxckpt, numpy as np
+        faulthandler.dump_traceback_later(200, exit=True)
+        files = tuple(f"{os.path.dirname(jaxckpt.__file__)}/{name}.py" for name in (
+            "_checkpoint/background", "_checkpoint/saver", "_checkpoint/checkpoint",
+            "_checkpoint/writing", "_storage/commit",
+        ))
+
+        def interrupt(frame, event, _):
+            name = frame.f_code.co_name
+            is_thread = frame.f_code.co_filename == threading.__file__ and name == "start"
+            if not is_thread and frame.f_code.co_filename not in files:
+                return None
+            # No signal is delivered between the end of a `with` body and the release of its lock.
+            if event == "line" and not (name == "join" and "lock" in line(frame)):
+                if next(lines) == moment:
+                    raise KeyboardInterrupt
+            return interrupt
+
+        def line(frame):
+            import linecache
+            return linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+
+        ckpt, steps = jaxckpt.Checkpoint(sys.argv[1], keep=jaxckpt.Keep(last=1)), itertools.count()
+        for wait in (False, True):
+            for moment in itertools.count():
+                lines = itertools.count()
+                sys.settrace(interrupt)
+                try:
+                    ckpt.save(jaxckpt.State(np.ones(3), step=next(steps)), wait=wait)
+                    ckpt.wait()
+                    break
+                except KeyboardInterrupt:
+                    pass
+                finally:
+                    sys.settrace(None)
+                ckpt.save(jaxckpt.State(np.ones(3), step=(step := next(steps))), wait=False)
+                assert jaxckpt.load(ckpt.path)["step"] == step
+            assert moment > 50, moment
+        jaxckpt.verify(ckpt.path)
+    """
+    python(code, run)
+    assert len(os.listdir(run)) == 1
+
+
 def test_readers_in_the_same_process_see_a_save_in_flight(run, backend, gate):
     jaxckpt.Checkpoint(run, backend=backend).save(state_at(1), wait=False)
     threading.Timer(0.2, gate.set).start()

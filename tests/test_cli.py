@@ -16,19 +16,6 @@ import safetensors.numpy
 from helpers import DATA, assert_same, contents, files_in, flip, save_steps, state_at, steps
 
 import jaxckpt
-from jaxckpt._cli import main
-
-
-@pytest.fixture
-def cli(capsys):
-    def cli(*arguments, status=0):
-        assert main([str(argument) for argument in arguments]) == status
-        out, err = capsys.readouterr()
-        if "--json" in arguments:
-            return json.loads(out, parse_constant=pytest.fail)
-        return "\n".join(line.rstrip() for line in (out + err).splitlines())
-
-    return cli
 
 
 @pytest.fixture
@@ -224,6 +211,13 @@ def test_export_refuses_a_cast_that_overflows(cli, run, tmp_path):
 def test_any_source_exports_to_any_format(cli, run, sample, form):
     cli("export", DATA / "old" / sample, run, "--format", form)
     assert_same(jaxckpt.load(run), jaxckpt.load(DATA / "old" / sample))
+
+
+def test_export_of_a_state_keeps_its_config_and_metrics(cli, run, tmp_path):
+    jaxckpt.Checkpoint(run, config={"lr": 0.1}).save(state_at(5), metrics={"loss": np.inf})
+    cli("export", run, tmp_path / "out")
+    (info,) = jaxckpt.Checkpoint(tmp_path / "out").history()
+    assert (info.config, info.metrics) == ({"lr": 0.1}, {"loss": np.inf})
 
 
 def test_prune_deletes_only_without_dry_run_and_spares_the_best(cli, trained):

@@ -1,4 +1,4 @@
-"""examples/train.py, with each of its configs."""
+"""examples/train.py, with each of its configs, and examples/train_lm.py."""
 
 import re
 import signal
@@ -48,6 +48,18 @@ def test_example_passes_97_percent_and_a_second_run_resumes(run):
     history = jaxckpt.Checkpoint(run).history()
     assert f"Resuming {run} at epoch 30" in train(run)
     assert jaxckpt.Checkpoint(run).history() == history
+
+
+def test_example_passes_check_resume(cli, backend):
+    flags = [f"--config.checkpoint.backend={backend}", "--config.epochs=4"]
+    command = train_command("{run}", *flags, "--config.model.params.channels=(8,8)")
+    assert "PASS: Killed after save 36" in cli("check-resume", "--", *command)
+
+
+def test_language_model_passes_check_resume(cli, backend):
+    script = [sys.executable, ROOT / "examples/train_lm.py", "--run={run}/lm"]
+    flags = [f"--backend={backend}", "--steps=12", "--every=4"]
+    assert "PASS: Killed after save 8" in cli("check-resume", "--", *script, *flags)
 
 
 def test_run_killed_and_resumed_ends_bit_identical_to_one_left_alone(tmp_path, backend):

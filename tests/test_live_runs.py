@@ -1,5 +1,6 @@
 """Several programs on one folder at once: two jobs by mistake, and an evaluator."""
 
+import itertools
 import logging
 import os
 import shutil
@@ -117,6 +118,40 @@ def test_save_is_spared_by_another_job_until_its_last_sync(run, monkeypatch):
 
     monkeypatch.setattr(os, "replace", replace)
     save_steps(run, [1])
+    assert steps(run) == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "command", [["ls", "--json"], ["prune", "--last=1"], ["show", "--step=best"], ["verify"]]
+)
+def test_command_is_right_whenever_a_job_saves_meanwhile(run, cli, monkeypatch, command):
+    ckpt = jaxckpt.Checkpoint(run, keep=jaxckpt.Keep(last=2, best=1, metric="loss"))
+    numbers, real_listdir = itertools.count(1), os.listdir
+
+    def save_thrice():
+        for step in itertools.islice(numbers, 3):
+            ckpt.save(state_at(step), metrics={"loss": -step})
+
+    def listdir(path):
+        names = real_listdir(path)
+        if path == str(run) and next(listings) == moment:
+            save_thrice()
+        return names
+
+    for moment in range(6):  # noqa: B007
+        save_thrice()
+        listings = itertools.count()
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "listdir", listdir)
+            output = cli(command[0], run, *command[1:])
+        assert command[0] != "ls" or not any(row["damaged"] for row in output)
+        assert steps(run)[-1] == ckpt.state.step
+
+
+def test_prune_spares_a_save_whose_writer_is_still_at_work(run, cli):
+    folder = save_steps(run, [1, 2]).history()[0].path
+    open(f"{folder}.unfinished-{'0' * 16}-1234", "w").close()
+    assert "Deleted 0 saves" in cli("prune", run, "--last=1")
     assert steps(run) == [1, 2]
 
 

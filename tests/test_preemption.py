@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 
+import jax
 import pytest
 from helpers import python, state_at, steps
 
@@ -146,6 +147,63 @@ def test_handler_set_in_c_is_put_back_and_forked_workers_still_end(run):
     output = python(code, run).stdout
     assert output.startswith("-15\n")
     assert "most recent call first" in output
+
+
+FAILING_LOOP = """
+    import concurrent.futures, multiprocessing, os, signal, time, jax, jax.numpy as jnp, jaxckpt
+
+    class Batches:
+        def __init__(self):
+            context = multiprocessing.get_context("fork")
+            self.workers, self.index = concurrent.futures.ProcessPoolExecutor(1, context), 0
+            self.workers.submit(abs, 0).result()
+        def __iter__(self):
+            return self
+        def __next__(self):
+            self.index += 1
+            return self.workers.submit(abs, self.index).result()
+        def get_state(self):
+            return self.index
+        def set_state(self, index):
+            self.index = index
+
+    data = Batches()
+    with jaxckpt.Checkpoint(sys.argv[1], every_steps=1000) as ckpt:
+        extras = {"data": data, "key": jax.random.key(0)}
+        state = ckpt.state = jaxckpt.State(jnp.zeros(3), step=0, extras=extras)
+        ckpt.restore_or_save()
+        while not ckpt.preempted:
+            state.step += 1
+            state.extras["key"] = jax.random.key(state.step)
+            if state.step == 6:
+                if sys.argv[2] == "after an update":
+                    state.params = state.params + 100
+                os.killpg(0, signal.SIGTERM)
+                time.sleep(0.5)
+            batch = next(data)
+            state.params = state.params + batch
+            ckpt.maybe_save()
+"""
+
+
+def test_signal_that_kills_the_data_workers_first_saves_the_last_whole_step(run):
+    python(FAILING_LOOP, run, "before the update", status=-signal.SIGTERM, start_new_session=True)
+    state = jaxckpt.Checkpoint(run).restore()
+    assert (state.step, state.extras["data"], state.params.tolist()) == (5, 5, [15] * 3)
+    assert state.extras["key"] == jax.random.key(5)
+
+
+def test_half_updated_state_is_not_saved_after_a_failure(run):
+    result = python(FAILING_LOOP, run, "after an update", status=-15, start_new_session=True)
+    assert "no last save was made" in result.stderr
+    assert steps(run) == [0]
+
+
+def test_failure_with_no_signal_saves_nothing(run):
+    with pytest.raises(ZeroDivisionError), jaxckpt.Checkpoint(run, every_steps=5) as ckpt:
+        ckpt.maybe_save(state_at(1))
+        raise ZeroDivisionError
+    assert not run.exists()
 
 
 def test_nested_checkpoints_both_hear_a_signal(tmp_path, earlier_handler):

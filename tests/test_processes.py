@@ -229,6 +229,89 @@ def test_signal_to_one_process_saves_and_stops_all_at_the_same_step(tmp_path):
     job(code, tmp_path)
 
 
+def test_sigterm_outside_a_with_block_saves_at_jaxs_own_sync_point(tmp_path):
+    code = """
+        ckpt = jaxckpt.Checkpoint(args[0])
+        for step in range(1, 2000):
+            if (me, step) == (1, 3):
+                os.kill(os.getpid(), signal.SIGTERM)
+            meet(f"step {step}")
+            time.sleep(0.01)
+            if ckpt.maybe_save(jaxckpt.State(np.ones(2), step=step)):
+                break
+        assert ckpt.preempted and helpers.steps(ckpt.path) == [step]
+    """
+    job(code, tmp_path)
+
+
+def test_each_process_resumes_its_own_live_objects_and_all_curate_together(tmp_path):
+    code = """
+        import random, jax.numpy as jnp
+        from flax import nnx
+        mesh = cluster.mesh_of(4, 1)
+
+        def init():
+            spread = nnx.with_partitioning(nnx.initializers.normal(), ("x", None))
+            return jaxckpt.State(nnx.Linear(8, 2, kernel_init=spread, rngs=nnx.Rngs(0)), step=0)
+
+        def resumed(**options):
+            ckpt = jaxckpt.Checkpoint(args[0], **options)
+            ckpt.state.extras = {"rng": np.random.RandomState(me), "python": random.Random(me)}
+            with jax.set_mesh(mesh):
+                ckpt.restore_or_save(init)
+            return ckpt, ckpt.state.params, ckpt.state.extras["rng"]
+
+        def local(model):
+            return [shard.data.tolist() for shard in model.kernel[...].addressable_shards]
+
+        ckpt, model, rng = resumed(keep=jaxckpt.Keep(last=2))
+        seen = {}
+        for ckpt.state.step in (1, 2, 3):
+            model.kernel[...] = model.kernel[...] + 1
+            rng.random(me + 1)
+            ckpt.save(wait=False)
+            seen[ckpt.state.step] = local(model), rng.random()
+            if ckpt.state.step == 1:
+                ckpt.pin(1)
+        ckpt, model, rng = resumed()
+        assert (local(model), rng.random()) == seen[3] and len(local(model)[0]) == 2
+        plain = jaxckpt.Checkpoint(args[0]).restore().extras
+        assert plain["python"] == random.Random(me).getstate()
+        assert ckpt.rollback(2).params is model and (local(model), rng.random()) == seen[2]
+        ckpt.delete(3)
+        with pytest.raises(jaxckpt.CheckpointError, match="is pinned"):
+            ckpt.delete(1)
+
+        class Picky(random.Random):
+            def setstate(self, state):
+                assert me == 0 or state == self.getstate()
+                super().setstate(state)
+
+        ckpt.state.extras["python"] = Picky(7)
+        with pytest.raises(jaxckpt.MismatchError, match="extras/python"):
+            ckpt.restore(1)
+        assert local(model) == seen[2][0]
+        assert ckpt.state.extras["python"].random() == Picky(7).random()
+        del ckpt.state.extras["python"]
+        with pytest.raises(jaxckpt.CheckpointError, match="spread .*Reduce it"):
+            ckpt.save(metrics={"spread": model.kernel[...]})
+
+        # NaN in one process's shards is enough to keep the last finite save.
+        mask = np.where(np.arange(8) == 7, np.nan, 1).astype("float32")[:, None]
+        model.kernel[...] = model.kernel[...] * cluster.placed(mask, mesh, ("x",))
+        for ckpt.state.step in (3, 4, 5):
+            ckpt.save()
+        assert helpers.steps(args[0]) == [1, 2, 4, 5]
+    """
+    job(code, run := tmp_path)
+    ckpt = jaxckpt.Checkpoint(run)
+    ckpt.state.extras["rng"] = np.random.RandomState(0)
+    with pytest.raises(jaxckpt.MismatchError, match=r"(?s)by 2 processes.*only=\['params'\]"):
+        ckpt.restore()
+    assert ckpt.restore(only=["params"]).step == 5
+    assert len(jaxckpt.load(run)["extras"]["rng"]["state_of_each_process"]) == 2
+
+
 def test_saved_sample_from_two_processes_still_opens():
     ckpt = jaxckpt.Checkpoint(Path(__file__).parent / "data/format-1/sharded")
     manifest = json.loads(Path(ckpt.history()[0].path, "manifest.json").read_text())

@@ -35,11 +35,17 @@ _LIBRARIES = (
 )
 _MOST_DEPTH, _MOST_ITEMS = 5, 50
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
-# What a number or an array is for, going by its name or by a line of the script that uses it.
+# What a number or an array is for, going by its name.
 _USES = {
-    "key": r"fold_in|prngkey|random\.key|seed|(\b|_)(key|rng)",
+    "key": r"seed|(\b|_)(key|rng)",
     "schedule": r"sched|warm|decay|(\b|_)(lr|rate)(\b|_)",
     "data": r"batch|data|cursor|offset|(\b|_)(pos|position|idx|index|xs?|inputs|labels|tokens)\b",
+}
+# What a counter is for, going by the code that comes before its name on a line.
+_CONTEXTS = {
+    "key": r"(fold_in|key|seed|rng)\([^)\n]*",
+    "schedule": r"(sched|\blr|rate)\w*\s*[=(].*",
+    "data": r"(\w\[|(batch|data)\w*\()[^\])\n]*",
 }
 
 
@@ -119,9 +125,11 @@ class _Scan:
             self.add(name, f"{use} value", [value], value)
 
     def _use_in_source(self, name: str) -> str:
-        lines = [line for line in self.source if re.search(rf"\b{name}\b", line)]
-        text = "".join(line.lower() for line in lines if not re.search(r"print|log|save", line))
-        return next((use for use, words in _USES.items() if re.search(words, text)), "other")
+        text = "".join(self.source)
+        for use, context in _CONTEXTS.items():
+            if re.search(rf"{context}(?<![\w'\"]){name}\b", text, re.IGNORECASE):
+                return use
+        return "other"
 
     def add(self, name: str, kind: str, leaves: list[Any], value: Any) -> None:
         is_saved = bool(leaves) and all(id(leaf) in self.saved for leaf in leaves)

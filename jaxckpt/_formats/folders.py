@@ -68,10 +68,10 @@ def foreign_checkpoints(folder: Location) -> str | None:
         if found := steps.steps_in(folder):
             maker = "Orbax" if found[-1].place.is_folder() else "Flax msgpack"
             return f"{maker} checkpoints ({some([step.place.name for step in reversed(found)])})"
+        if names := steps.unnumbered_checkpoints(folder):
+            return f"an Orbax checkpoint (in {some(names)})"
         if steps.is_orbax(folder):
             return "an Orbax checkpoint"
-        if names := steps.unnumbered_checkpoints(folder):
-            return f"Orbax checkpoints ({some(names)})"
     files = _any_weight_files(folder) or [
         f"{name}/{inner}"
         for name in folder.names()[:_MOST_FILES_LOOKED_AT]

@@ -104,7 +104,6 @@ class Builder:
             return target
         children = self._children(node)
         if node.role == "graph":
-            children.pop(nnx.BOOKKEEPING, None)
             self._changes.append(functools.partial(self._set_attributes, target, children))
         elif isinstance(target, jax.Ref):
             self._changes.append(functools.partial(self._set_ref, target, children["value"]))

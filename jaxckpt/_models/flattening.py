@@ -172,8 +172,7 @@ class _SavingWalk(_ModelWalk):
             return _ELSEWHERE
         outer = self.seen, self.within_class
         self.seen, self.within_class = self.seen or {id(value)}, True
-        items = [item for item in nnx.attributes(value) if item[0] != nnx.BOOKKEEPING]
-        node = Branch("object", self.children(items, "object", path, depth))
+        node = Branch("object", self.children(nnx.attributes(value), "object", path, depth))
         self.seen, self.within_class = outer
         return node
 
@@ -248,7 +247,8 @@ class _TemplateWalk(_ModelWalk):
             if id(value) in self.ancestors:
                 return Branch("object", {}, origin=value, role="graph")
             self.ancestors.add(id(value))
-            children = self.children(nnx.attributes(value), "object", path, depth)
+            items = [*nnx.attributes(value), *nnx.traced_attributes(value).items()]
+            children = self.children(items, "object", path, depth)
             self.ancestors.remove(id(value))
             return Branch("object", children, origin=value, role="graph")
 

@@ -10,7 +10,7 @@ from jaxckpt._models.model import Model, Purpose, is_instance
 from jaxckpt._tree import containers
 from jaxckpt._tree.nodes import Path
 
-BOOKKEEPING = "_pytree__state"
+_BOOKKEEPING = "_pytree__state"
 """The attribute in which NNX notes the trace that an object was made under. It holds no data."""
 
 _PURPOSES: dict[str, Purpose] = {
@@ -61,12 +61,22 @@ def arrays_of_type(node: Any, variable: str) -> list[Any]:
 def attributes(node: Any) -> list[tuple[Hashable, Any]]:
     """Returns the attributes of a graph node that are data, in the order of `nnx.state`."""
     if jax.tree_util.is_tree_node(type(node)):
-        return containers.children_of(node, "object")
+        return [item for item in containers.children_of(node, "object") if item[0] != _BOOKKEEPING]
     return [
         (name, value)
         for name, value in sorted(vars(node).items())
-        if name == BOOKKEEPING or any(map(_is_data, jax.tree.leaves(value, is_leaf=_is_data)))
+        if any(map(_is_data, jax.tree.leaves(value, is_leaf=_is_data)))
     ]
+
+
+def traced_attributes(node: Any) -> dict[Hashable, Any]:
+    """Returns the bare arrays that were assigned under a trace, which NNX takes for static."""
+    data = dict(attributes(node))
+    return {
+        name: value
+        for name, value in vars(node).items()
+        if isinstance(value, jax.core.Tracer) and name not in data
+    }
 
 
 def _is_data(value: Any) -> bool:
@@ -75,8 +85,14 @@ def _is_data(value: Any) -> bool:
 
 
 def shallow_copy(node: Any) -> Any:
+    """Returns a copy that belongs to the present trace, with the same attributes."""
+    from flax import nnx
+
     copy = object.__new__(type(node))
     vars(copy).update(vars(node))
+    vars(copy)[_BOOKKEEPING] = jax.tree.map(lambda leaf: leaf, vars(node)[_BOOKKEEPING])
+    for name in traced_attributes(node):
+        setattr(copy, str(name), nnx.data(None))
     return copy
 
 

@@ -96,16 +96,20 @@ def _jax_holds(dtype: np.dtype[Any], x64: bool) -> bool:
 
 def _of_template(target: Array) -> Any:
     # An array that the user never placed must stay free to follow the other arguments of a jit.
-    if not getattr(target.origin, "committed", True):
+    if not _is_committed(target.origin):
         return None
     return _concrete(getattr(target.origin, "sharding", None))
 
 
+def _is_committed(origin: Any) -> bool:
+    return not isinstance(origin, jax.core.Tracer) and getattr(origin, "committed", True)
+
+
 def _layout_of(target: Array) -> Any:
     origin: Any = target.origin
-    if target.kind != "jax" or len(target.shape) < 2 or not getattr(origin, "committed", True):
+    if target.kind != "jax" or len(target.shape) < 2 or not _is_committed(origin):
         return None
-    has_format = hasattr(type(origin), "format") and not isinstance(origin, jax.core.Tracer)
+    has_format = hasattr(type(origin), "format")
     return origin.format.layout if has_format and origin.dtype == target.dtype else None
 
 

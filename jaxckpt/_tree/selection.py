@@ -48,9 +48,9 @@ class Selection:
         for name in sorted(self.names):
             known = [path for tree in trees for path in _paths_toward(name, tree, ())]
             if not any(f"{path}/".startswith(f"{name}/") for path in known):
-                depth = max((path.count("/") for path in known), default=0)
-                nearest = dict.fromkeys(path for path in known if path.count("/") == depth)
-                raise NotFoundError(f"{label} has no {name!r}. {choices(name, nearest)}")
+                raise NotFoundError(
+                    f"{label} has no {name!r}. {choices(name, dict.fromkeys(known))}"
+                )
 
 
 def node_at(node: Node, path: Path) -> Node | None:

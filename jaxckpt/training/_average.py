@@ -44,7 +44,7 @@ def average(
     """
     if isinstance(sources, str | os.PathLike | SaveInfo) or not (sources := list(sources)):
         raise CheckpointError(f"average needs a list of one or more saves, not {sources!r:.80}.")
-    shares = _normalised(weights, len(sources))
+    shares = _checked_weights(weights, len(sources))
     opened = [_params_of(s.path if isinstance(s, SaveInfo) else s) for s in sources]
     last = opened[-1]
     twins = [_paired_leaves(source, last) for source in opened]
@@ -63,7 +63,7 @@ def average(
     return mean.fetch(fitted.root, fitted.fitting, None)()
 
 
-def _normalised(weights: Sequence[float] | None, count: int) -> list[float]:
+def _checked_weights(weights: Sequence[float] | None, count: int) -> list[float]:
     try:
         values = [1.0] * count if weights is None else [float(weight) for weight in weights]
     except (TypeError, ValueError):
@@ -73,7 +73,7 @@ def _normalised(weights: Sequence[float] | None, count: int) -> list[float]:
         raise CheckpointError(
             f"weights must be {count} finite numbers with a sum above 0, not {weights!r:.80}."
         )
-    return [value / total for value in values]
+    return values
 
 
 def _params_of(path: PathLike) -> Source:
@@ -112,10 +112,11 @@ def _with_mean_floats(node: Node, twins: list[dict[Node, Node]], shares: list[fl
         )
     if not isinstance(node, Constant) or not isinstance(node.value, float):
         return node
-    values = [getattr(twin[node], "value", None) for twin in twins]
+    values: list[Any] = [getattr(twin[node], "value", None) for twin in twins]
     if all(value == node.value for value in values):
         return node
-    return Constant(math.fsum(s * v for s, v in zip(shares, values, strict=True) if s))  # type: ignore[operator]
+    products = (share * value for share, value in zip(shares, values, strict=True) if share)
+    return Constant(sum(products) / sum(shares))
 
 
 def _batches(nodes: list[Array]) -> Iterator[list[Array]]:
@@ -142,6 +143,7 @@ def _means(
             _add_scaled(sums[node], data[twin[node]], share)
     means = {node: aligned_empty(node.shape, node.stored_dtype) for node in batch}
     for node, mean in means.items():
+        sums[node] /= sum(shares)
         mean[...] = sums[node]
     return means
 
