@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 .PHONY: demo test test-without-torch lint format faults
-.PHONY: bench bench-limits bench-sharded bench-torch bench-convert bench-predictions zoo
+.PHONY: bench bench-limits bench-resume bench-sharded bench-torch bench-convert bench-predictions zoo
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/train.py --config=configs/digits.py $(ARGS)
@@ -33,6 +33,9 @@ bench: $(VENV)/.has-examples $(VENV)/.has-analysis
 
 bench-limits: $(VENV)/.has-examples
 	$(BIN)/python benchmarks/limits.py $(ARGS)
+
+bench-resume: $(VENV)/.has-examples
+	$(BIN)/python benchmarks/resume.py $(ARGS)
 
 bench-sharded: $(VENV)/.has-examples
 	$(BIN)/python benchmarks/sharded.py $(ARGS)

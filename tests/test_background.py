@@ -52,13 +52,17 @@ def test_jax_array_that_shares_numpy_memory_is_captured_at_the_call(run, backend
     buffer = raw[-raw.ctypes.data % 64 :][: 2**20].view(np.float32)
     # On the CPU, JAX takes memory that is aligned to 64 bytes without copying it.
     rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P("x"))
-    arrays = jax.block_until_ready([jax.device_put(buffer), jax.device_put(buffer, rows)])
+    shared = jax.device_put(buffer)
+    arrays = [shared, jax.device_put(buffer, rows), jnp.from_dlpack(buffer), jnp.asarray(buffer)]
+    arrays += [shared.addressable_data(0), jax.device_put(shared, jax.devices()[0])]
+    same = jax.jit(lambda x: x, donate_argnums=0)
+    arrays = jax.block_until_ready([*arrays, *(same(jax.device_put(buffer)) for _ in range(2))])
     ckpt = jaxckpt.Checkpoint(run, backend=backend)
     ckpt.save(jaxckpt.State(arrays), wait=False)
     buffer += 1
     gate.set()
     assert arrays[0][0] == 1
-    assert [float(array.max()) for array in ckpt.restore().params] == [0, 0]
+    assert [float(array.max()) for array in ckpt.restore().params] == [0] * 8
 
 
 def test_ctrl_c_at_any_line_leaves_the_process_able_to_save_and_to_exit(run):

@@ -16,7 +16,7 @@ VALUES = np.arange(24, dtype=np.float32).reshape(4, 6)
 def shardings(memory_kind="device"):
     mesh = jax.sharding.Mesh(jax.devices()[:2], "x")
     return [
-        jax.sharding.SingleDeviceSharding(jax.devices()[1], memory_kind=memory_kind),
+        jax.device_put(0, jax.devices()[1]).sharding.with_memory_kind(memory_kind),
         jax.NamedSharding(mesh, jax.P("x"), memory_kind=memory_kind),
         jax.NamedSharding(mesh, jax.P(), memory_kind=memory_kind),
     ]

@@ -24,6 +24,8 @@ ENDINGS = {
     "moving.md": ["", "7", "7", "7"],
     "predictions.md": ["10 1.0"],
     "reading.md": ["7 7 ['w']"],
+    "resuming.md": ["True 30", "(2,)", "30", "dict_keys(['kernel'])"],
+    "retention.md": ["[(100, True), (300, False), (310, False)]"],
     "scale.md": ["200.0", "200 200.0"],
 }
 

@@ -9,6 +9,7 @@ import jax
 from jaxckpt._models.building import Builder
 from jaxckpt._models.flattening import flatten_template
 from jaxckpt._tree.nodes import Array, Node, Path, arrays, arrays_at
+from jaxckpt._tree.placing import default_sharding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +73,7 @@ def _shardings(traced: Any, outputs: list[_Output]) -> dict[Array, Any]:
     has_placement = "sharding_constraint" in text or "device_put" in text
     if not nodes or (jax.device_count() == 1 and not has_placement):
         return dict.fromkeys(nodes)
-    default = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    default = default_sharding()
     found = traced.lower().compile().output_shardings
     return {
         node: None if sharding == default else sharding

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jaxckpt._errors import CheckpointError
 from jaxckpt._tree.nodes import Array, Node, arrays
@@ -122,7 +122,12 @@ def _concrete(sharding: Any) -> Any:
         return NamedSharding(mesh, sharding.spec, memory_kind=sharding.memory_kind)
     if sharding.memory_kind in (None, "device"):
         return None
-    return SingleDeviceSharding(jax.local_devices()[0], memory_kind=sharding.memory_kind)
+    return default_sharding().with_memory_kind(sharding.memory_kind)
+
+
+def default_sharding() -> Any:
+    """Returns the sharding of an array on this process's first device."""
+    return jax.device_put(np.zeros(()), jax.local_devices()[0]).sharding
 
 
 def _on(device: Any, node: Array) -> Any:
