@@ -199,6 +199,13 @@ def test_half_updated_state_is_not_saved_after_a_failure(run):
     assert steps(run) == [0]
 
 
+def test_loop_whose_data_just_ends_after_a_signal_saves_its_last_step(run, earlier_handler):
+    with jaxckpt.Checkpoint(run, every_steps=5) as ckpt:
+        ckpt.maybe_save(state_at(1))
+        signal.raise_signal(signal.SIGTERM)
+    assert (steps(run), ckpt.preempted, earlier_handler) == ([1], True, [signal.SIGTERM])
+
+
 def test_failure_with_no_signal_saves_nothing(run):
     with pytest.raises(ZeroDivisionError), jaxckpt.Checkpoint(run, every_steps=5) as ckpt:
         ckpt.maybe_save(state_at(1))

@@ -244,6 +244,18 @@ def test_sigterm_outside_a_with_block_saves_at_jaxs_own_sync_point(tmp_path):
     job(code, tmp_path)
 
 
+def test_processes_whose_loops_all_fail_after_a_signal_save_together(tmp_path):
+    code = """
+        mesh = cluster.mesh_of(2, 2)
+        with pytest.raises(BrokenPipeError), jaxckpt.Checkpoint(args[0], every_steps=9) as ckpt:
+            ckpt.maybe_save(cluster.sharded_state(2, mesh))
+            os.kill(os.getpid(), signal.SIGTERM)
+            raise BrokenPipeError
+        cluster.assert_restored(ckpt.restore(), 2, mesh)
+    """
+    job(code, tmp_path)
+
+
 def test_each_process_resumes_its_own_live_objects_and_all_curate_together(tmp_path):
     code = """
         import random, jax.numpy as jnp

@@ -5,6 +5,8 @@ some point within a step. The state may be half updated by then, so it is not wh
 """
 
 import copy
+import dataclasses
+import logging
 import random
 import weakref
 from collections.abc import Iterable
@@ -13,9 +15,17 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxckpt._checkpoint.saver import Saver
 from jaxckpt._checkpoint.state import State
+from jaxckpt._checkpoint.team import Team
+from jaxckpt._errors import CheckpointError
 from jaxckpt._models import nnx, stateful
+from jaxckpt._storage.location import Location
 
+_LOG = logging.getLogger("jaxckpt")
+
+# The other processes may be stuck in a step that this one never took, and the job has little time.
+_SECONDS_FOR_OTHERS_TO_FAIL = 30
 _PLAIN = frozenset([bool, int, float, complex, str, bytes])
 _GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
 _MOST_BYTES_COPIED = 1 << 16
@@ -56,16 +66,29 @@ class BetweenSteps:
         self._has_mutable_leaf |= is_stateful or not callable(leaf) or nnx.is_graph_node(leaf)
         return weakref.ref(leaf) if isinstance(leaf, np.ndarray) else leaf
 
-    def recover(self, now: State) -> State | None:
-        """Returns the state as it was, or None if training has since replaced a part of it."""
+    def save(self, saver: Saver, team: Team, now: State, root: Location) -> bool:
+        """Saves the state as it was, and returns whether it could. A failure is only logged."""
+        hurried = dataclasses.replace(team, timeout=min(team.timeout, _SECONDS_FOR_OTHERS_TO_FAIL))
+        try:
+            state = hurried.together("ending after a signal", lambda: self._recover(now))
+            saver.save(team, state, None, wait=True, cause="preempted")
+        except (CheckpointError, OSError) as error:
+            _LOG.error("The loop ended after a signal, and no last save was made: %s", error)
+            return False
+        _LOG.warning("The loop ended after a signal. Its last whole step is saved in %s.", root)
+        return True
+
+    def _recover(self, now: State) -> State:
+        """Returns the state as it was, unless training has since replaced a part of it."""
+        changed = CheckpointError("the state has changed since the last maybe_save")
         leaves = [leaf() if isinstance(leaf, weakref.ref) else leaf for leaf in self._leaves]
         if any(x is None or (isinstance(x, jax.Array) and x.is_deleted()) for x in leaves):
-            return None
+            raise changed
         if self._has_mutable_leaf:
             # A change within such a leaf does not show, so all the others must show none.
             current = jax.tree.leaves(now)
             if len(current) != len(leaves) or not all(map(_is_unchanged, leaves, current)):
-                return None
+                raise changed
         state: State = jax.tree.unflatten(self._structure, leaves)
         return state
 

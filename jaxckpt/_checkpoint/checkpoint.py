@@ -1,7 +1,6 @@
 """`Checkpoint`: a training state, and the folder that keeps its saves."""
 
 import contextlib
-import logging
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, Self
@@ -24,11 +23,6 @@ from jaxckpt._errors import CheckpointError
 from jaxckpt._storage.location import Location, PathLike
 from jaxckpt._tree.fit import Dtypes
 from jaxckpt._tree.placing import Device
-
-_LOG = logging.getLogger("jaxckpt")
-
-# The other processes may be stuck in a step that this one never took, and the job has little time.
-_SECONDS_FOR_OTHERS_TO_FAIL = 30
 
 
 class Checkpoint:
@@ -105,29 +99,18 @@ class Checkpoint:
             try:
                 self.wait()
             finally:
-                if kind is not None and self._watch.caught is not None:
-                    self._save_after_failure()
+                if self._watch.caught is not None and self._between_steps is not None:
+                    self._save_last_step(self._between_steps, has_failed=kind is not None)
         finally:
             self._between_steps = None
             self._watch.stop()
 
-    def _save_after_failure(self) -> None:
-        """Saves the last whole step, if the loop failed after a signal and before `maybe_save`."""
-        if self._between_steps is None:
-            return
-        try:
-            state = self._between_steps.recover(self._state)
-            if state is None:
-                raise CheckpointError("the state has changed since the last maybe_save")
-            timeout = min(self._timeout, _SECONDS_FOR_OTHERS_TO_FAIL)
-            Team.of_job("saving after a failure", timeout).together("failing", lambda: None)
-            self._saver.save(self._team("a save"), state, None, wait=True, cause="preempted")
-            self._preempted = True
-            _LOG.warning(
-                "The loop failed after a signal. Its last step is saved in %s.", self._path
-            )
-        except (CheckpointError, OSError) as error:
-            _LOG.error("The loop failed after a signal, and no last save was made: %s", error)
+    def _save_last_step(self, last: BetweenSteps, *, has_failed: bool) -> None:
+        """Saves for a loop that ended after a signal, and before `maybe_save` could answer it."""
+        team = self._team("a save")
+        # If the loop simply ended, the other processes may have had no signal, and go on.
+        if has_failed or team.size == 1:
+            self._preempted = last.save(self._saver, team, self._state, self._run.root)
 
     @property
     def state(self) -> states.State:

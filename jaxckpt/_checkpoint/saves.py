@@ -113,6 +113,7 @@ class OwnSave(Save):
         contents = manifest.contents()
         with manifest.parsing():
             backend = backend_named(manifest.summary["backend"])
+            processes = int(manifest.summary.get("processes", 0)) or None
             metrics, config = (from_record(manifest.summary[k]) for k in ("metrics", "config"))
             names = ["tree"] if "tree" in contents.items else list(fields)
             items: dict[Any, Any] = {name: contents.items[name] for name in names}
@@ -131,7 +132,7 @@ class OwnSave(Save):
             root,
             metrics=metrics,
             config=config,
-            processes=manifest.summary.get("processes"),
+            processes=processes,
             is_state="tree" not in items,
             read_parts=read_parts,
         )

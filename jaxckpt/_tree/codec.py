@@ -86,7 +86,8 @@ def decode(data: Any, depth: int = 0) -> Node:
 def _stack(array: Array, container: Node) -> Array:
     scalars = arrays(container)
     is_filled = not scalars or sum(scalar.nbytes for scalar in scalars) == array.nbytes
-    if not isinstance(container, Branch) or not is_filled or any(s.stored_shape for s in scalars):
+    has_shapes = len(array.shape) == 1 and not any(s.stored_shape for s in scalars)
+    if not isinstance(container, Branch) or not is_filled or not has_shapes:
         raise ValueError("a stack does not hold the scalars that it stands for")
     return dataclasses.replace(array, stands_for=container)
 
@@ -99,7 +100,8 @@ def _optional_details(data: Any, size: int) -> dict[str, Any] | None:
     shape = checked_shape(details["shape"])
     if data["kind"] == "list" and math.prod(shape) != size:
         raise ValueError("an array of strings does not have its shape")
-    return {**details, "shape": list(shape)}
+    flags = {"flags": list(map(str, details["flags"]))} if "flags" in details else {}
+    return {"shape": list(shape), **flags}
 
 
 @functools.cache

@@ -1,7 +1,6 @@
 """Looks for NaN and infinity in a tree's values."""
 
 import cmath
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -48,9 +47,13 @@ def _count_bad(leaf: Array | Constant, data: Parts, *, allow_infinity: bool) -> 
         return cmath.isnan(leaf.value) if allow_infinity else not cmath.isfinite(leaf.value)
     if not leaf.is_inexact:
         return 0
-    if allow_infinity:
-        return sum(int(np.count_nonzero(np.isnan(chunk))) for chunk in _chunks(data[leaf]))
-    return sum(_count_non_finite(chunk, leaf.dtype) for chunk in _chunks(data[leaf]))
+    bad = 0
+    for chunk in _chunks(data[leaf]):
+        if allow_infinity:
+            bad += int(np.count_nonzero(np.isnan(chunk)))
+        else:
+            bad += _count_non_finite(chunk, leaf.dtype)
+    return bad
 
 
 def _count_non_finite(values: HostArray, dtype: str) -> int:
@@ -60,8 +63,9 @@ def _count_non_finite(values: HostArray, dtype: str) -> int:
     return values.size - int(np.count_nonzero(np.isfinite(values)))
 
 
-def _chunks(value: HostArray | Shards) -> Iterator[HostArray]:
-    for part in value.parts.values() if isinstance(value, Shards) else [value]:
-        flat = part.reshape(-1)
-        for start in range(0, flat.size, _CHUNK):
-            yield flat[start : start + _CHUNK]
+def _chunks(value: HostArray | Shards) -> list[HostArray]:
+    """Returns pieces that fit in the processor's cache."""
+    if not isinstance(value, Shards) and value.size <= _CHUNK:
+        return [value]
+    parts = [part.reshape(-1) for part in Shards.of(value).parts.values()]
+    return [part[at : at + _CHUNK] for part in parts for at in range(0, part.size, _CHUNK)]

@@ -135,7 +135,10 @@ def arrays(node: Node) -> list[Array]:
     """Returns the array leaves in stored order."""
     if not isinstance(node, Branch):
         return [node] if isinstance(node, Array) else []
-    return [leaf for child in node.children.values() for leaf in arrays(child)]
+    found: list[Array] = []
+    for child in node.children.values():
+        found += (child,) if isinstance(child, Array) else arrays(child)
+    return found
 
 
 def path_name(path: Path) -> str:

@@ -13,6 +13,7 @@ import dataclasses
 import tempfile
 from pathlib import Path
 
+import jax
 from absl import flags
 
 from jaxckpt._cli.check_resume.judging import judge
@@ -37,6 +38,8 @@ def run(values: flags.FlagValues, *command: str) -> int:
             "The command needs {run} where it takes its folder, as in: "
             "jaxckpt check-resume -- python train.py --workdir={run}"
         )
+    # The accelerators are the script's. This process only reads saves.
+    jax.config.update("jax_platforms", "cpu")
     with tempfile.TemporaryDirectory(prefix="jaxckpt-check-", dir=values.scratch) as scratch:
         script = Script(command, Path(scratch).resolve(), (lambda _: None) if values.json else say)
         finding = judge(script)
