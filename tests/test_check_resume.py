@@ -11,7 +11,7 @@ SCRIPT = [sys.executable, ROOT / "tests/forgetful.py"]
 def test_sound_script_passes_also_through_a_shell_and_below_the_scratch_folder(cli):
     command = f"{sys.executable} {SCRIPT[1]} {{run}}/deep/run none"
     output = cli("check-resume", "--", "sh", "-c", f"{command}; true", "--help")
-    assert "PASS: Killed after save 10 and restarted" in output
+    assert "PASS: Killed after save 15 and restarted" in output
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def test_example_passes_97_percent_and_a_second_run_resumes(run):
 def test_example_passes_check_resume(cli, backend):
     flags = [f"--config.checkpoint.backend={backend}", "--config.epochs=4"]
     command = train_command("{run}", *flags, "--config.model.params.channels=(8,8)")
-    assert "PASS: Killed after save 36" in cli("check-resume", "--", *command)
+    assert "PASS: Killed after save 54" in cli("check-resume", "--", *command)
 
 
 def test_language_model_passes_check_resume(cli, backend):

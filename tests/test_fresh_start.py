@@ -55,6 +55,11 @@ FOLDERS = {
     "checkpoint-500/model": file_of(
         "checkpoint-500/model.safetensors", safetensors.numpy.save(WEIGHTS)
     ),
+    "checkpoints/500/params": file_of("checkpoints/500/params.pkl", pickle.dumps(WEIGHTS)),
+    r"ckpt/a\.pkl": file_of("ckpt/a.pkl", pickle.dumps(WEIGHTS)),
+    r"latest\.pkl": file_of("latest.pkl", pickle.dumps(WEIGHTS)),
+    "saves in checkpoint_500": lambda run: jaxckpt.save(run / "checkpoint_500", WEIGHTS),
+    "saves in checkpoints/main": lambda run: save_steps(run / "checkpoints/main", [1]),
     r"last\.ckpt": file_of("checkpoints/last.ckpt"),
     r"net\.eqx": file_of("net.eqx"),
     r"ckpt-3\.data": file_of("ckpt-3.data-00000-of-00001"),
@@ -73,9 +78,11 @@ def test_what_looks_like_a_save_is_named_and_left_alone(run, found):
 
 def test_other_files_and_other_runs_do_not_stop_a_fresh_start(run):
     save_steps(run / "earlier" / "seed0", [1])
-    save_steps(run / "seed1", [1])
+    for name in ("seed1", "0", "critic_ckpt"):
+        save_steps(run / name, [1])
+    file_of("pretrained_ckpt/params.pkl", pickle.dumps(WEIGHTS))(run)
     (run / "checkpoints").mkdir()
-    for name in ("data.zip", "data.h5", "train.py", "checkpoints/README"):
+    for name in ("data.zip", "data.h5", "hparams.json.gz", "train.py", "checkpoints/README"):
         (run / name).write_text("text")
     assert opened(run, step=0).restore_or_save().step == 0
 

@@ -7,6 +7,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from flax.training.train_state import TrainState
 from helpers import assert_same, opened
 from nets import Tied, adam, train_step, values
 
@@ -77,6 +78,43 @@ def test_resume_has_the_shardings_of_a_fresh_start(run, backend, axis):
     for ours, theirs in zip(*(jax.tree.leaves(s)[:-1] for s in (fresh, resumed)), strict=True):
         assert ours.sharding.is_equivalent_to(theirs.sharding, ours.ndim)
         np.testing.assert_array_equal(ours, theirs)
+
+
+def moments_of(params):
+    return optax.adam(0.1).init(params)
+
+
+LAYOUTS = {
+    "train state": lambda w: State(TrainState.create(apply_fn=None, params=w, tx=optax.adam(0.1))),
+    "variables": lambda w: State({"params": w}, None, moments_of(w)),
+    "one array": lambda w: State(w["w"], None, moments_of(w["w"])),
+    "two models": lambda w: State(
+        {"gen": w, "disc": (other := {"w": jnp.ones((4, 6))})},
+        optimizer_state={"gen": moments_of(w), "disc": moments_of(other)},
+    ),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("placing", ["constraint", "device_put", "device", "outside"])
+def test_weights_and_moments_are_sharded_alike_however_init_places_them(run, layout, placing):
+    rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P("x"))
+    outside = jax.device_put(jnp.ones((4, 6)), rows)
+    weight = {
+        "constraint": lambda: jax.lax.with_sharding_constraint(jnp.ones((4, 6)), rows),
+        "device_put": lambda: 2 * jax.device_put(jnp.ones((4, 6)), rows),
+        "device": lambda: jax.device_put(jnp.ones((4, 6)), jax.devices()[1]),
+        "outside": lambda: outside,
+    }[placing]
+
+    def tiles():
+        state = Checkpoint(run).restore_or_save(lambda: LAYOUTS[layout]({"w": weight()}))
+        arrays = [x for x in jax.tree.leaves(state) if np.ndim(x) == 2]
+        second = {jax.devices()[1]}
+        return [(x.sharding.shard_shape(x.shape), x.devices() == second) for x in arrays]
+
+    fresh = tiles()
+    assert tiles() == fresh and fresh.count(((4, 6), False)) == len(fresh) - 3
 
 
 def test_failed_resume_leaves_no_abstract_state_behind(run):

@@ -1,5 +1,6 @@
 """NNX objects, refs, iterators and generators are restored where they are."""
 
+import functools
 import random
 import shutil
 
@@ -56,6 +57,7 @@ def test_module_and_its_state_load_each_other(run, backend):
         assert_same([values(part) for part in loaded], [values(part) for part in both])
     assert modules[0].first.kernel is modules[0].second.kernel
     assert_same(values(like[0]), values(Tied(1)))
+    assert_same(jaxckpt.load(run / "modules", tuple(map(values, like))), tuple(map(values, both)))
 
 
 def test_state_and_abstract_module_are_templates_that_never_change(run):
@@ -286,6 +288,17 @@ def test_functions_in_an_equinox_model_come_from_the_template(run, backend):
     assert_same(
         jaxckpt.load(run / "arrays", equinox_model(2).layers[0])(X[0]), model.layers[0](X[0])
     )
+
+
+def test_settings_that_a_filter_left_out_never_become_none(run):
+    jaxckpt.save(run, eqx.filter(equinox_model(0), eqx.is_array))
+    with pytest.raises(MismatchError, match=r"layers/2/p +saved None, wanted float"):
+        jaxckpt.load(run, equinox_model(0))
+
+
+def test_callable_that_holds_arrays_is_left_out_with_a_warning(run):
+    with pytest.warns(UserWarning, match=r"fn is not saved.*arrays in this partial"):
+        jaxckpt.save(run, eqx.nn.Lambda(functools.partial(jnp.add, jnp.ones(2))))
 
 
 def test_equinox_state_resumes(run, backend):

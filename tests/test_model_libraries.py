@@ -76,6 +76,14 @@ def test_reinitialize_draws_each_layer_of_a_scanned_stack_by_its_own_fans(use_bi
     np.testing.assert_array_equal(fresh["LayerNorm_0"]["scale"], 1)
 
 
+def test_reinitialize_sees_a_stack_past_its_dropout_and_warns_if_it_cannot_tell():
+    block = {"up": {"kernel": jnp.ones((16, 64, 64))}, "dropout": {"count": jnp.zeros(16)}}
+    fresh = training.reinitialize({**block, "norm": {"scale": jnp.ones((16, 64))}}, "up", KEY)
+    assert float(fresh["up"]["kernel"].std()) == pytest.approx(0.125, rel=0.02)
+    with pytest.warns(UserWarning, match="If it is a stack of layers"):
+        training.reinitialize({**block, "head": {"bias": jnp.ones(3)}}, "up", KEY)
+
+
 def test_reinitialize_knows_leaves_called_weight():
     layers = [eqx.nn.Conv1d(8, 200, 5, key=KEY), eqx.nn.Linear(10, 400, key=KEY)]
     model = eqx.nn.Sequential([*layers, jax.tree.map(lambda x: x + 7, eqx.nn.LayerNorm((2, 3)))])

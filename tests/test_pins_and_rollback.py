@@ -95,10 +95,20 @@ def test_rollback_holds_at_once_for_every_reader(run, scored):
     assert len(os.listdir(run)) == 6
 
 
-def test_rollback_can_be_undone_until_the_next_save(run, scored):
-    scored.rollback(1)
-    scored.rollback(4)
-    assert (jaxckpt.load(run)["step"], scored.restore("best").step) == (4, 3)
+def test_rollback_can_be_undone_until_the_next_save_also_in_a_synced_copy(run, scored, tmp_path):
+    for step in (1, 4):
+        scored.rollback(step)
+        shutil.copytree(run, tmp_path / "copy", dirs_exist_ok=True)
+    for path in (run, tmp_path / "copy"):
+        assert (jaxckpt.load(path)["step"], Checkpoint(path).restore("best").step) == (4, 3)
+    assert scored.rollback(2).step == jaxckpt.load(run)["step"] == 2
+
+
+def test_rollback_warns_if_it_abandons_the_protected_saves_of_an_earlier_run(run, scored):
+    with pytest.warns(UserWarning, match="Saving number 0"):
+        scored.save(state_at(0))
+    with pytest.warns(UserWarning, match="abandons saves of an earlier run .* too: 4"):
+        scored.rollback("best")
 
 
 def test_failed_rollback_abandons_nothing(run, scored):

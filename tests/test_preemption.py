@@ -6,6 +6,7 @@ import threading
 import time
 
 import jax
+import numpy as np
 import pytest
 from helpers import python, state_at, steps
 
@@ -204,6 +205,19 @@ def test_loop_whose_data_just_ends_after_a_signal_saves_its_last_step(run, earli
         ckpt.maybe_save(state_at(1))
         signal.raise_signal(signal.SIGTERM)
     assert (steps(run), ckpt.preempted, earlier_handler) == ([1], True, [signal.SIGTERM])
+
+
+@pytest.mark.parametrize(("size", "saved"), [(2, [[1, 1]]), (2 << 20, [])])
+@pytest.mark.parametrize("make", [np.ones, lambda size: jax.new_ref(jax.numpy.ones(size))])
+def test_weights_that_change_in_place_are_never_saved_in_mid_step(
+    run, earlier_handler, make, size, saved
+):
+    with pytest.raises(OSError), jaxckpt.Checkpoint(run, every_steps=5) as ckpt:
+        ckpt.maybe_save(jaxckpt.State(make(size), step=1))
+        ckpt.state.params[...] += 1
+        signal.raise_signal(signal.SIGTERM)
+        raise OSError
+    assert [jaxckpt.load(info.path)["params"].tolist() for info in ckpt.history()] == saved
 
 
 def test_failure_with_no_signal_saves_nothing(run):

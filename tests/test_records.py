@@ -18,7 +18,6 @@ from jaxckpt import Checkpoint, MismatchError, State
     ("like", "saved"),
     [
         ([], [0.5, 0.25]),
-        ([], [np.ones(2)]),
         ([1.0, 2.0, 3.0], [jnp.float32(1)]),
         ([{"loss": 1.0}], []),
         ({"train": [], "best": None}, {"train": [(1, 0.5)], "best": 0.5}),
@@ -33,6 +32,23 @@ def test_record_comes_back_as_it_was_saved_whatever_its_length(run, like, saved)
     assert_same(opened(run, extras={"record": like}).restore().extras["record"], saved)
     jaxckpt.save(run.parent / "tree", [saved])
     assert_same(jaxckpt.load(run.parent / "tree", [like]), [saved])
+
+
+def test_only_extras_take_arrays_for_the_items_of_a_record(run):
+    gates = [jnp.ones(())] * 2
+    Checkpoint(run).save(State(extras={"gates": gates, "frames": [np.ones(2)]}))
+    like = {"gates": gates * 2, "frames": []}
+    assert_same(opened(run, extras=like).restore().extras, {"gates": gates, "frames": [np.ones(2)]})
+    for saved, template in ((gates, gates * 2), ({"mean": np.ones(2)}, {})):
+        jaxckpt.save(run.parent / "tree", saved)
+        with pytest.raises(MismatchError):
+            jaxckpt.load(run.parent / "tree", template)
+
+
+def test_part_of_a_record_leaves_its_other_values_alone(run):
+    Checkpoint(run).save(State(extras={"losses": [1.0, 2.0, 3.0]}))
+    state = opened(run, extras={"losses": [0.0, 0.0]}).restore(only="extras/losses/0")
+    assert state.extras["losses"] == [1.0, 0.0]
 
 
 @pytest.mark.parametrize("field", ["params", "extras"])

@@ -172,7 +172,9 @@ class Run(RuleBasedStateMachine):
     @rule(pick=PICKS)
     def roll_back(self, pick):
         step, target = self.numbered(pick)
-        self.expect(self.ckpt.rollback, step, [target])
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This rollback abandons saves of an earlier run")
+            self.expect(self.ckpt.rollback, step, [target])
         revives = target.abandoned
         for entry in self.entries:
             if entry.serial > target.serial:

@@ -74,9 +74,19 @@ def test_renamed_metric_keeps_the_best_under_each_name(run):
     assert steps(run) == [1, 2, 4]
 
 
-def test_metric_misspelt_from_the_start_keeps_the_best_by_the_closest_name(run):
-    ckpt = Checkpoint(run, keep=Keep(last=1, best=1, metric="val_los"))
-    with pytest.warns(UserWarning, match="Did you mean 'val_loss'"):
+def test_metric_respelt_in_the_saves_warns_and_keeps_the_best_under_each_name(run):
+    Checkpoint(run, keep=Keep(1, 1, "val_loss")).save(state_at(1), metrics={"val_loss": 0.8})
+    resume_and_save(run, 2, {"loss": 0})
+    with pytest.warns(UserWarning, match="Did you mean 'val/loss'"):
+        for step, loss in ((3, 0.1), (4, 0.5), (5, 0.6)):
+            resume_and_save(run, step, {"val/loss": loss})
+    assert steps(run) == [1, 3, 5]
+
+
+@pytest.mark.parametrize("metric", ["val_los", "nll"])
+def test_metric_wrong_from_the_start_keeps_the_best_by_the_closest_names(run, metric):
+    ckpt = Checkpoint(run, keep=Keep(last=1, best=1, metric=metric))
+    with pytest.warns(UserWarning, match="no save has.*'val_loss'"):
         for step, loss in enumerate([0.5, 0.1, 0.3, 0.4], 1):
             ckpt.save(state_at(step), metrics={"val_loss": loss})
     assert steps(run) == [2, 4]
@@ -133,6 +143,29 @@ def test_cell_that_is_run_again_keeps_the_save_of_equal_number(run, caplog):
         Checkpoint(run).save(state_at(100, 4))
     history = Checkpoint(run).history()
     assert [jaxckpt.load(info.path)["params"]["b"][0] for info in history] == [1, 2, 4]
+
+
+def test_new_checkpoint_for_each_save_does_not_pile_up_saves(run):
+    for epoch in range(6):
+        for _ in range(2):
+            Checkpoint(run).save(State(np.ones(1), epoch=epoch))
+    assert steps(run) == [3, 3, 4, 4, 5, 5]
+
+
+def test_step_that_starts_again_with_each_epoch_is_no_new_run(run):
+    ckpt = Checkpoint(run)
+    for epoch in range(4):
+        for step in (10, 20):
+            ckpt.save(State(np.ones(1), epoch=epoch, step=step))
+    assert [(info.epoch, info.step) for info in ckpt.history()] == [(3, 10), (3, 20)]
+
+
+@pytest.mark.parametrize("fields", [{"epoch": 30}, {"epoch": 30, "step": 50}])
+def test_unrestored_job_with_a_higher_number_of_another_kind_is_a_new_run(run, fields):
+    Checkpoint(run, keep=Keep(last=1)).save(State(**fields))
+    with pytest.warns(UserWarning, match="not restored.*in epoch 30"):
+        Checkpoint(run).save(State(epoch=1, step=100))
+    assert len(steps(run)) == 2
 
 
 @pytest.mark.parametrize("copied", ["more recent", "less recent"])

@@ -40,6 +40,25 @@ def test_version_1_run_opens_and_goes_on(run, backend):
     assert steps(run) == [70, 72]
 
 
+def sample_with_live_objects(seed):
+    model = nnx.Dict(first=nnx.Param(jnp.full(2, seed)))
+    model.second = model.first
+    extras = {"rng": np.random.default_rng(seed), "names": np.array(["a", str(seed)], object)}
+    extras |= {"losses": [np.float32(n + seed) for n in range(100)], "order": [seed] * 100}
+    return jaxckpt.State(model, step=seed, extras=extras)
+
+
+def test_version_1_run_with_live_objects_long_lists_a_pin_and_a_rollback_opens():
+    ckpt, expected = jaxckpt.Checkpoint(DATA / "format-1/rolled-back"), sample_with_live_objects(1)
+    ckpt.state = sample_with_live_objects(5)
+    state = ckpt.restore()
+    assert [(info.step, info.pinned) for info in ckpt.history()] == [(1, False), (2, True)]
+    assert state.params.second[...].tolist() == [1, 1]
+    assert state.extras.pop("rng").random() == expected.extras.pop("rng").random()
+    assert state.extras.pop("names").tolist() == expected.extras.pop("names").tolist()
+    assert_same(state.extras, expected.extras)
+
+
 def test_version_1_single_save_opens(backend):
     assert_same(jaxckpt.load(DATA / "format-1" / backend / "tree"), sample_state().extras)
 

@@ -7,9 +7,8 @@ some point within a step. The state may be half updated by then, so it is not wh
 import copy
 import dataclasses
 import logging
-import random
+import math
 import weakref
-from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -27,12 +26,11 @@ _LOG = logging.getLogger("jaxckpt")
 # The other processes may be stuck in a step that this one never took, and the job has little time.
 _SECONDS_FOR_OTHERS_TO_FAIL = 30
 _PLAIN = frozenset([bool, int, float, complex, str, bytes])
-_GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
-_MOST_BYTES_COPIED = 1 << 16
+_MOST_BYTES_COPIED, _MOST_LEAVES_COPIED = 4 << 20, 2000
 
 
 class _Position:
-    """Is saved as the iterator or generator that had this state."""
+    """Is saved as the stateful object that had this state."""
 
     def __init__(self, state: Any) -> None:
         self._state = state
@@ -45,32 +43,33 @@ class _Position:
 
 
 class BetweenSteps:
-    """It is made at every step, so it copies little, and keeps no large array alive."""
+    """It takes note at every step, so it copies little, and keeps no large array alive."""
 
-    def __init__(self, state: State) -> None:
-        leaves, self._structure = jax.tree.flatten(state)
-        self._has_mutable_leaf = False
-        self._leaves = [leaf if type(leaf) in _PLAIN else self._held(leaf) for leaf in leaves]
+    def __init__(self) -> None:
+        self._noted: tuple[Any, list[Any]] | None = None
+        self._obstacle: str | None = None
+        self.has_unsaved_step = False
 
-    def _held(self, leaf: Any) -> Any:
-        if isinstance(leaf, jax.Array):
-            # A counter or a PRNG key may be replaced before the batch is fetched.
-            return leaf if leaf.shape in ((), (2,)) else weakref.ref(leaf)
-        if isinstance(leaf, np.ndarray | np.generic) and leaf.nbytes <= _MOST_BYTES_COPIED:
-            return leaf.copy()
-        is_stateful = stateful.accessors(leaf) is not None
-        if is_stateful and isinstance(leaf, _GENERATORS):
-            return _Position(stateful.get_state(leaf))
-        if is_stateful and isinstance(leaf, Iterable):
-            return _Position(copy.deepcopy(stateful.get_state(leaf)))
-        self._has_mutable_leaf |= is_stateful or not callable(leaf) or nnx.is_graph_node(leaf)
-        return weakref.ref(leaf) if isinstance(leaf, np.ndarray) else leaf
+    def note(self, state: State) -> None:
+        self._noted, self.has_unsaved_step = None, True
+        if self._obstacle is not None:
+            return
+        try:
+            leaves, structure = jax.tree.flatten(state)
+            self._noted = structure, [x if type(x) in _PLAIN else _held(x) for x in leaves]
+        except Exception as error:
+            # This must not stop training, and would cost as much at every later step.
+            self._obstacle = str(error)
 
-    def save(self, saver: Saver, team: Team, now: State, root: Location) -> bool:
+    def forget(self) -> None:
+        """The state has been saved or restored since."""
+        self._noted, self.has_unsaved_step = None, False
+
+    def save(self, saver: Saver, team: Team, root: Location) -> bool:
         """Saves the state as it was, and returns whether it could. A failure is only logged."""
         hurried = dataclasses.replace(team, timeout=min(team.timeout, _SECONDS_FOR_OTHERS_TO_FAIL))
         try:
-            state = hurried.together("ending after a signal", lambda: self._recover(now))
+            state = hurried.together("ending after a signal", self._recover)
             saver.save(team, state, None, wait=True, cause="preempted")
         except (CheckpointError, OSError) as error:
             _LOG.error("The loop ended after a signal, and no last save was made: %s", error)
@@ -78,22 +77,41 @@ class BetweenSteps:
         _LOG.warning("The loop ended after a signal. Its last whole step is saved in %s.", root)
         return True
 
-    def _recover(self, now: State) -> State:
-        """Returns the state as it was, unless training has since replaced a part of it."""
-        changed = CheckpointError("the state has changed since the last maybe_save")
-        leaves = [leaf() if isinstance(leaf, weakref.ref) else leaf for leaf in self._leaves]
+    def _recover(self) -> State:
+        if self._noted is None:
+            raise CheckpointError(self._obstacle)
+        structure, held = self._noted
+        leaves = [leaf() if isinstance(leaf, weakref.ref) else leaf for leaf in held]
         if any(x is None or (isinstance(x, jax.Array) and x.is_deleted()) for x in leaves):
-            raise changed
-        if self._has_mutable_leaf:
-            # A change within such a leaf does not show, so all the others must show none.
-            current = jax.tree.leaves(now)
-            if len(current) != len(leaves) or not all(map(_is_unchanged, leaves, current)):
-                raise changed
-        state: State = jax.tree.unflatten(self._structure, leaves)
+            raise CheckpointError("the state has changed since the last maybe_save")
+        state: State = jax.tree.unflatten(structure, leaves)
         return state
 
 
-def _is_unchanged(before: Any, now: Any) -> bool:
-    if isinstance(before, np.ndarray | np.generic) and before is not now:
-        return bool(np.array_equal(before, now))
-    return before is now or isinstance(before, _Position)
+def _held(leaf: Any) -> Any:
+    """Returns something from which the leaf's present value can be had later."""
+    if isinstance(leaf, jax.Array):
+        # A counter or a PRNG key may be replaced before the batch is fetched.
+        return leaf if leaf.shape in ((), (2,)) else weakref.ref(leaf)
+    if isinstance(leaf, np.ndarray) and not leaf.flags.writeable:
+        return weakref.ref(leaf)
+    if isinstance(leaf, np.ndarray | jax.Ref):
+        _check_small(leaf, [leaf])
+        return leaf[...] if isinstance(leaf, jax.Ref) else leaf.copy()
+    if nnx.is_graph_node(leaf) or nnx.is_a(leaf, "Variable"):
+        raise CheckpointError(f"the state has a {type(leaf).__name__}, which is no pytree")
+    if stateful.accessors(leaf) is None:
+        return leaf
+    state = stateful.get_state(leaf)
+    _check_small(leaf, jax.tree.leaves(state))
+    return _Position(copy.deepcopy(state))
+
+
+def _check_small(owner: Any, leaves: list[Any]) -> None:
+    arrays = [leaf for leaf in leaves if type(leaf) not in _PLAIN and hasattr(leaf, "shape")]
+    nbytes = sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
+    if nbytes > _MOST_BYTES_COPIED or len(leaves) > _MOST_LEAVES_COPIED:
+        raise CheckpointError(
+            f"the state has a {type(owner).__name__} that changes in place, and is too large to "
+            "copy at every step"
+        )

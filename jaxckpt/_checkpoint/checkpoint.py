@@ -1,6 +1,5 @@
 """`Checkpoint`: a training state, and the folder that keeps its saves."""
 
-import contextlib
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, Self
@@ -80,7 +79,7 @@ class Checkpoint:
         self._saver = Saver(self._run, backend, keep, config, check_finite)
         self._state = states.State()
         self._restored: SaveInfo | None = None
-        self._between_steps: BetweenSteps | None = None
+        self._between_steps = BetweenSteps()
 
     def __repr__(self) -> str:
         return f"Checkpoint({self._path!r})"
@@ -99,18 +98,18 @@ class Checkpoint:
             try:
                 self.wait()
             finally:
-                if self._watch.caught is not None and self._between_steps is not None:
-                    self._save_last_step(self._between_steps, has_failed=kind is not None)
+                if self._watch.caught is not None and self._between_steps.has_unsaved_step:
+                    self._save_last_step(has_failed=kind is not None)
         finally:
-            self._between_steps = None
+            self._between_steps = BetweenSteps()
             self._watch.stop()
 
-    def _save_last_step(self, last: BetweenSteps, *, has_failed: bool) -> None:
+    def _save_last_step(self, *, has_failed: bool) -> None:
         """Saves for a loop that ended after a signal, and before `maybe_save` could answer it."""
         team = self._team("a save")
         # If the loop simply ended, the other processes may have had no signal, and go on.
         if has_failed or team.size == 1:
-            self._preempted = last.save(self._saver, team, self._state, self._run.root)
+            self._preempted = self._between_steps.save(self._saver, team, self._run.root)
 
     @property
     def state(self) -> states.State:
@@ -175,7 +174,6 @@ class Checkpoint:
             votes = self._team("maybe_save").poll(votes[0])
         is_preempted, is_due = map(any, zip(*votes, strict=True))
         is_preempted = jax_says_stop() or is_preempted
-        self._between_steps = None
         if is_preempted:
             try:
                 self.wait()
@@ -187,9 +185,7 @@ class Checkpoint:
         elif is_due := self._schedule.is_due_by_step(self._state) or is_due:
             self._save(metrics, wait=wait)
         elif self._watch.is_on:
-            # A state that JAX cannot flatten must not stop training. `save` says what is wrong.
-            with contextlib.suppress(Exception):
-                self._between_steps = BetweenSteps(self._state)
+            self._between_steps.note(self._state)
         return is_preempted or is_due
 
     @property
@@ -206,7 +202,7 @@ class Checkpoint:
         number = self._saver.save(
             self._team("a save"), self._state, metrics, wait=wait, cause=cause
         )
-        self._between_steps = None
+        self._between_steps.forget()
         self._schedule.restart(number)
 
     def wait(self) -> None:
@@ -259,7 +255,8 @@ class Checkpoint:
                 team.lead("rolling back", lambda: len(curating.roll_back(run, result.info.path)))
 
         result.fill(self._state, team, roll_back)
-        self._restored, self._between_steps = result.info, None
+        self._restored = result.info
+        self._between_steps.forget()
         self._saver.note_restore(result)
         self._schedule.restart(result.info.step)
         return self._state

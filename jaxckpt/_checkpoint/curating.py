@@ -3,10 +3,10 @@
 import contextlib
 
 from jaxckpt._checkpoint.keep import Keep
-from jaxckpt._checkpoint.run import Run
+from jaxckpt._checkpoint.run import Run, not_abandoned
 from jaxckpt._checkpoint.saves import Save
 from jaxckpt._checkpoint.state import whole_number
-from jaxckpt._errors import CheckpointError, CorruptError, NotFoundError
+from jaxckpt._errors import CheckpointError, CorruptError, NotFoundError, some, warn
 from jaxckpt._storage import commit
 
 _PATIENCE_SECONDS = 10
@@ -57,17 +57,31 @@ def roll_back(run: Run, target: str) -> list[Save]:
     position = paths.index(target)
     chosen, later = saves[position], saves[position + 1 :]
     commits = [_commit_of(save, f"so it cannot go back to {chosen.label()}") for save in later]
+    _warn_of_protected(run, saves, later)
     if chosen.abandoned:
         bypassed: tuple[str, ...] = ()
         with contextlib.suppress(CorruptError):
             bypassed = chosen.summary().lineage.bypassed or ()
         for save in reversed(saves[: position + 1]):
             if save.commit and save.abandoned and save.folder.name not in bypassed:
+                save.commit.set_flag("revived", True)
                 save.commit.set_flag("abandoned", False)
     # The newest goes last, so that a rollback which is cut short leaves "latest" as it was.
     for named in commits:
         named.set_flag("abandoned", True)
+        named.set_flag("revived", False)
     return [save for save in later if not save.abandoned]
+
+
+def _warn_of_protected(run: Run, saves: list[Save], later: list[Save]) -> None:
+    current = list(not_abandoned(run.summaries(saves)).values())
+    protected = current[-1].lineage.protected if current else ()
+    numbers = [str(save.number()) for save in later if save.folder.name in protected]
+    if numbers:
+        warn(
+            f"This rollback abandons saves of an earlier run in {run.root} too: {some(numbers)}. "
+            "The next save deletes them, unless you pin them or roll back to the last one."
+        )
 
 
 def _commit_of(save: Save, consequence: str) -> commit.Commit:

@@ -44,7 +44,7 @@ def fields_in(selection: Selection | None) -> tuple[str, ...]:
 
 
 def fit_tree(source: Source, template: Node, dtypes: Dtypes) -> Fitted:
-    fitting = Fitting(dtypes, source.loose, records_grow=True)
+    fitting = Fitting(dtypes, source.loose, records="python")
     root = fitting.fit(stateful.own_states(source.root), template)
     fitting.check(source.label, "the template", "Without like=, it loads as it was saved.")
     return Fitted(root, fitting)
@@ -82,7 +82,7 @@ def fit_fields(
     fitting = Fitting(dtypes, source.loose, selection)
     fields = {}
     for name, saved in stored.items():
-        fitting.records_grow = name == "extras"
+        fitting.records = "scalars" if name == "extras" else "none"
         fit = _fit_extras if name == "extras" else _fit_if_set
         fields[name] = fit(fitting, saved, wanted.children[name], (name,))
     fitting.check(

@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxckpt._checkpoint.info import SaveInfo, from_record, is_mapping, to_record
@@ -71,12 +71,14 @@ class Candidate:
         finite: Whether its parameters are all finite. None if that was not recorded.
         bypassed: Whether training went back to an earlier save, and on from there.
         damaged: Whether it is known to fail a checksum.
+        is_twin: Whether it stays for as long as a later save of its number does.
     """
 
     info: SaveInfo
     finite: bool | None = True
     bypassed: bool = False
     damaged: bool = False
+    is_twin: bool = False
 
 
 def expired(
@@ -89,6 +91,8 @@ def expired(
     kept += _by_rules([save.info for save in sound], keep)
     kept += _newest([save.info for save in sound if not save.bypassed], keep.last)
     kept += fallbacks(saves, keep, earlier_policies)
+    numbers = {info.step for info in kept}
+    kept += [save.info for save in saves if save.is_twin and save.info.step in numbers]
     paths = {info.path for info in kept}
     return [save.info for save in saves if save.info.path not in paths and not save.info.pinned]
 
@@ -135,10 +139,21 @@ def _newest_finite(saves: Sequence[Candidate]) -> list[SaveInfo]:
 
 
 def _as_probably_meant(keep: Keep, saves: Sequence[SaveInfo]) -> list[Keep]:
-    """For as long as no save has the policy's metric, returns it with the closest name instead."""
-    names = {name for save in saves for name in save.metrics}
-    close = [] if keep.metric in names else difflib.get_close_matches(keep.metric or "", names, 1)
-    return [dataclasses.replace(keep, metric=name) for name in close]
+    """Returns the policy with the names that its metric may go by, in the saves that lack it."""
+    lacking = [save for save in saves if keep.metric not in save.metrics]
+    names = {name for save in lacking for name in save.metrics}
+    found = respellings(keep.metric or "", names, is_known=len(lacking) < len(saves))
+    return [dataclasses.replace(keep, metric=name) for name in found]
+
+
+def respellings(metric: str, names: Iterable[str], *, is_known: bool) -> list[str]:
+    """Returns the names that may be meant by `metric`, closest first.
+
+    Args:
+        is_known: Whether some save has the metric. Then only a nearly equal name counts, since many
+            runs have `val_loss` in some saves and just `loss` in the others.
+    """
+    return difflib.get_close_matches(metric, sorted(names), n=3, cutoff=0.85 if is_known else 0)
 
 
 def metrics_record(metrics: Mapping[str, Any] | None, keep: Keep) -> dict[str, Any]:

@@ -14,6 +14,8 @@ class Lineage:
         protected: Another run's saves in the same folder. Only `jaxckpt prune` deletes them.
         bypassed: Saves that this one does not descend from, because training went back to an
             earlier save. None if the save is from a jaxckpt that did not record them.
+        twins: Saves whose number was saved again by a job that had not restored them. Each stays
+            for as long as a later save of its number does.
         damaged: Saves that have failed a checksum.
         earlier_policies: Earlier policies whose metric was not this save's. Each goes on choosing
             the best of the saves that lack the present metric.
@@ -22,6 +24,7 @@ class Lineage:
 
     protected: tuple[str, ...] = ()
     bypassed: tuple[str, ...] | None = None
+    twins: tuple[str, ...] = ()
     damaged: tuple[str, ...] = ()
     earlier_policies: tuple[Keep, ...] = ()
     newest_seen: float = 0.0
@@ -32,6 +35,7 @@ class Lineage:
         return Lineage(
             protected=_names(summary["protected"]),
             bypassed=None if bypassed is None else _names(bypassed),
+            twins=_names(summary.get("twins", ())),
             damaged=_names(summary.get("damaged", ())),
             earlier_policies=tuple(Keep(**keep) for keep in summary.get("earlier_policies", ())),
             newest_seen=float(summary.get("newest_seen", 0)),

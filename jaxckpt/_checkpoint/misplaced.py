@@ -3,7 +3,7 @@
 import contextlib
 
 from jaxckpt._errors import some
-from jaxckpt._formats.folders import is_named_like_saves
+from jaxckpt._formats.folders import is_named_like_saves, subfolders
 from jaxckpt._storage import commit, manifest
 from jaxckpt._storage.location import Location
 
@@ -18,8 +18,9 @@ def misplaced_saves(root: Location) -> str | None:
         with contextlib.suppress(PermissionError):
             if _is_renamed_save(place):
                 renamed.append(name)
-            elif (name == root.name or is_named_like_saves(name)) and _holds_saves(place):
-                nested.append(name)
+            elif name == root.name or is_named_like_saves(name):
+                inner = [name, *(f"{name}/{below}" for below in subfolders(place))]
+                nested += [path for path in inner if commit.commits(root / path)]
     if renamed:
         original = commit.Commit.renamed(root / renamed[-1])
         back = f"Rename them back, as to {original.folder.name}, or g" if original else "G"
@@ -29,8 +30,8 @@ def misplaced_saves(root: Location) -> str | None:
         )
     if nested:
         return (
-            f"{root} holds no save of its own, but there are saves in {some(nested)}. To resume "
-            f"from those, give Checkpoint that folder, such as {root / nested[-1]}."
+            f"{root} holds no save of its own, but there are saves in {some(nested)}. To use "
+            f"those, give that folder to Checkpoint or jaxckpt.load, such as {root / nested[-1]}."
         )
     return None
 
@@ -40,8 +41,3 @@ def _is_renamed_save(place: Location) -> bool:
     if commit.Commit.renamed(place):
         return bool(place.names()) or (place.is_file() and place.size() > 0)
     return place.is_folder() and manifest.is_in(place)
-
-
-def _holds_saves(folder: Location) -> bool:
-    """A single tree from `jaxckpt.save` is no run to resume."""
-    return any(found.unit != "tree" for found in commit.commits(folder))

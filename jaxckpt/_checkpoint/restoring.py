@@ -111,7 +111,7 @@ def _unread_leaves(
 def template_from(init: Callable[[], states.State], rest: states.State) -> states.State:
     """Returns the state that `init` would give, with no values for what it computes."""
     try:
-        abstract = abstract_result(init, weights=("params",))
+        abstract = abstract_result(init)
     except CheckpointError:
         raise
     except Exception as error:

@@ -44,10 +44,12 @@ class Retention:
 
     def _candidates(self, summaries: Mapping[Save, Summary], lineage: Lineage) -> list[Candidate]:
         protected, bypassed = set(lineage.protected), set(lineage.bypassed or ())
-        damaged = self._run.damaged.union(lineage.damaged)
+        damaged, twins = self._run.damaged.union(lineage.damaged), set(lineage.twins)
         named = ((save.folder.name, save, summary) for save, summary in summaries.items())
         return [
-            Candidate(summary.info, summary.finite, name in bypassed, name in damaged)
+            Candidate(
+                summary.info, summary.finite, name in bypassed, name in damaged, name in twins
+            )
             for name, save, summary in named
             if save.commit and not save.abandoned and name not in protected
         ]

@@ -55,7 +55,8 @@ class Run:
                 break
             commits = commit.commits_among(self.root, names, self._commits)
         others = [name for name in names if name not in commits]
-        pinned, abandoned = commit.flagged(others, "pinned"), commit.flagged(others, "abandoned")
+        pinned = commit.flagged(others, "pinned")
+        abandoned = commit.flagged(others, "abandoned") - commit.flagged(others, "revived")
         own = {}
         for name, found in commits.items():
             save, flags = self._own.get(name), (name in pinned, name in abandoned)

@@ -16,7 +16,7 @@ from jaxckpt._checkpoint.retention import Retention
 from jaxckpt._checkpoint.run import Run, not_abandoned, stored_keep
 from jaxckpt._checkpoint.saves import Save
 from jaxckpt._checkpoint.slips import Slips
-from jaxckpt._checkpoint.standing import Base, next_lineage
+from jaxckpt._checkpoint.standing import Base, Progress, next_lineage
 from jaxckpt._checkpoint.team import Team
 from jaxckpt._checkpoint.unread import Unread
 from jaxckpt._checkpoint.writing import PendingSave
@@ -48,7 +48,7 @@ class Saver:
         return backend_for_saving(self._backend, self._run.root, team.size)
 
     def note_restore(self, restored: Restored) -> None:
-        self._base = Base(restored.commit, restored.info.step, restored.lineage)
+        self._base = Base.of(restored.commit, restored.info, restored.lineage)
         self._unread.update(restored.unread)
         self._slips.restored()
 
@@ -79,13 +79,14 @@ class Saver:
                 lambda: self._pending(team, backend, state, captured, metrics, copy=not wait),
             )
             report = resume_probe.watch_save(self._run.root, state, pending.number, cause)
-        keep, lineage, number = pending.keep or Keep(), pending.lineage, pending.number
+        keep, lineage = pending.keep or Keep(), pending.lineage
+        progress = Progress(pending.unit, pending.number, pending.epoch)
         write = pending.begin(team, lambda folder: self._retention.prune(keep, lineage, folder))
         self._unread = Unread()
 
         def finish() -> None:
             folder = write()
-            self._base = Base(Commit.at(folder), number, lineage)
+            self._base = Base(Commit.at(folder), progress, lineage)
             self._slips.committed(folder)
             report()
 
@@ -94,7 +95,7 @@ class Saver:
         else:
             self._job = background.Job(self._run.root, finish)
             self._job.start()
-        return number
+        return progress.number
 
     def _pending(
         self,
@@ -115,6 +116,7 @@ class Saver:
         earlier = self._run.summaries(saves_of_run(self._run)) if team.leads else {}
         keep = self._keep or stored_keep(earlier) or Keep()
         record, config = metrics_record(metrics, keep), to_record(self._config)
+        epoch = to_record(state.epoch)
         data = captured.values(copy=copy)
         if self._check_finite and (bad := finite.non_finite(tree, data)):
             raise CheckpointError(
@@ -132,11 +134,13 @@ class Saver:
             data,
             unit,
             number,
-            epoch=to_record(state.epoch),
+            epoch=epoch,
             metrics=record,
             config=config,
             keep=keep,
-            lineage=next_lineage(self._run, earlier, self._base, number, keep),
+            lineage=next_lineage(
+                self._run, earlier, self._base, Progress(unit, number, epoch), keep
+            ),
             known=frozenset(save.folder.name for save in earlier),
         )
 

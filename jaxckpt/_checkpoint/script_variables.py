@@ -79,7 +79,8 @@ class _Scan:
         if isinstance(value, _GENERATORS):
             self.add(name, "generator", [value], stateful.get_state(value))
         elif isinstance(value, collections.abc.Iterator) and not isinstance(value, io.IOBase):
-            self.add(name, "iterator", [value], _position(value))
+            kind = "iterator" if stateful.accessors(value) else "plain iterator"
+            self.add(name, kind, [value], _position(value))
         elif _is_optax_state(value):
             self._note_optimizer(name, value)
             for field, inner in value._asdict().items():
@@ -195,9 +196,11 @@ def _position(iterator: Any) -> Any:
     if stateful.accessors(iterator) is not None:
         return stateful.get_state(iterator)
     if inspect.isgenerator(iterator) and iterator.gi_frame is not None:
-        inner = iterator.gi_frame.f_locals.values()
+        # Its arguments may well say where to start, and so differ after a sound resume.
+        arguments = iterator.gi_code.co_varnames[: iterator.gi_code.co_argcount]
+        inner = [v for name, v in iterator.gi_frame.f_locals.items() if name not in arguments]
     else:
-        inner = getattr(iterator, "__dict__", {}).values()
+        inner = list(getattr(iterator, "__dict__", {}).values())
     numbers = [value for value in inner if isinstance(value, int | np.integer)]
     states = [stateful.get_state(value) for value in inner if isinstance(value, _GENERATORS)]
     return [operator.length_hint(iterator), numbers, states]

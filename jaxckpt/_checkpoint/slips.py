@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxckpt._checkpoint.keep import Keep
+from jaxckpt._checkpoint.keep import Keep, respellings
 from jaxckpt._checkpoint.saves import FourFiles, ManagerStep, Save, Summary
 from jaxckpt._errors import choices, warn
 from jaxckpt._storage.commit import Commit
@@ -86,9 +86,11 @@ class Slips:
     ) -> None:
         if not keep.best or not metrics or keep.metric in metrics or self._told_of_metric:
             return
-        if not any(keep.metric in summary.info.metrics for summary in saves.values()):
+        is_known = any(keep.metric in summary.info.metrics for summary in saves.values())
+        if respellings(keep.metric or "", map(str, metrics), is_known=is_known):
             self._told_of_metric = True
+            lack = "this save does not have" if is_known else "no save has"
             warn(
-                f"{self._root} keeps its best saves by {keep.metric!r}, which no save has among "
-                f"its metrics. {choices(keep.metric, metrics)}"
+                f"{self._root} keeps its best saves by {keep.metric!r}, which {lack} among its "
+                f"metrics. {choices(keep.metric, metrics)}"
             )

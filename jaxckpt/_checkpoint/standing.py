@@ -4,6 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Mapping
 
+from jaxckpt._checkpoint.info import SaveInfo
 from jaxckpt._checkpoint.keep import Keep, ranked
 from jaxckpt._checkpoint.lineage import Lineage
 from jaxckpt._checkpoint.run import Run, not_abandoned, of_another_run
@@ -18,16 +19,37 @@ _MOST_OF_ONE_NUMBER = 3
 
 
 @dataclasses.dataclass(frozen=True)
+class Progress:
+    """How far training has got: a save's number, what that counts, and its epoch."""
+
+    unit: str | None
+    number: int
+    epoch: object
+
+    def is_behind(self, other: "Progress") -> bool:
+        """A step that starts again with each epoch is not behind."""
+        if isinstance(self.epoch, int | float) and isinstance(other.epoch, int | float):
+            return (self.epoch, self.number) < (other.epoch, other.number)
+        return self.number < other.number
+
+
+@dataclasses.dataclass(frozen=True)
 class Base:
     """The save that a job last restored or wrote."""
 
     commit: Commit | None
-    number: int
+    progress: Progress
     lineage: Lineage
+
+    @staticmethod
+    def of(commit: Commit | None, info: SaveInfo, lineage: Lineage) -> "Base":
+        return Base(
+            commit, Progress(commit.unit if commit else None, info.step, info.epoch), lineage
+        )
 
 
 def next_lineage(
-    run: Run, saves: Mapping[Save, Summary], base: Base | None, number: int, keep: Keep
+    run: Run, saves: Mapping[Save, Summary], base: Base | None, now: Progress, keep: Keep
 ) -> Lineage:
     """Returns the lineage of a new save, and warns if it does not go on from those in the run."""
     current = not_abandoned(saves)
@@ -39,42 +61,52 @@ def next_lineage(
         protected.update(save.folder.name for save in others)
         if base is None or base.commit not in [save.commit for save in others]:
             run.report_other_run(latest, others)
-    start = base or Base(latest.commit, summary.info.step, summary.lineage)
-    bypassed = set(start.lineage.bypassed or ())
-    if current and number < start.number:
-        _warn_of_restart(run, current, start, number, is_restored=base is not None)
+    start = base or Base.of(latest.commit, summary.info, summary.lineage)
+    bypassed, twins = set(start.lineage.bypassed or ()), set(summary.lineage.twins)
+    if current and _starts_again(now, start.progress, is_restored=base is not None):
+        _warn_of_restart(run, current, start.progress, now, is_restored=base is not None)
         protected.update(save.folder.name for save in current)
-    elif current and base is None and number == start.number and _spares_twin(current, latest):
-        protected.add(latest.folder.name)
+    elif current and base is None and now.number == start.progress.number:
+        twins.update([latest.folder.name] if _spares_twin(current, latest) else [])
     order = start.commit.order if start.commit else 0
     for save, other in saves.items():
         is_later = save.commit is not None and save.commit.order > order
-        if is_later or save.abandoned or other.info.step > number:
+        if is_later or save.abandoned or other.info.step > now.number:
             bypassed.add(save.folder.name)
     names = [save.folder.name for save in saves if save.commit]
     damaged = run.damaged.union(summary.lineage.damaged)
     return Lineage(
         protected=tuple(name for name in names if name in protected),
         bypassed=tuple(name for name in names if name in bypassed),
+        twins=tuple(name for name in names if name in twins),
         damaged=tuple(name for name in names if name in damaged),
         earlier_policies=_earlier_policies(current, summary, keep),
         newest_seen=max(other.info.time for other in saves.values()),
     )
 
 
+def _starts_again(now: Progress, before: Progress, *, is_restored: bool) -> bool:
+    if is_restored:
+        # A job that stands on a save may count its epochs anew for a second stage.
+        return now.number < before.number and now.is_behind(before)
+    return now.is_behind(before) or before.unit not in (None, now.unit)
+
+
 def _warn_of_restart(
-    run: Run, saves: Mapping[Save, Summary], start: Base, number: int, *, is_restored: bool
+    run: Run, saves: Mapping[Save, Summary], before: Progress, now: Progress, *, is_restored: bool
 ) -> None:
+    is_clear = now.number < before.number
+    epoch = "" if is_clear or before.epoch is None else f", in epoch {before.epoch}"
     cause = (
         "has gone back without a restore, from"
         if is_restored
         else "was not restored and is already at"
     )
     warn(
-        f"Saving number {number} into {run.root}, which {cause} {start.number}. The new save "
-        f"becomes the latest. Retention spares what is there now ({count(len(saves), 'save')}) "
-        "until `jaxckpt prune`. To resume a run, call restore_or_save() first, and count on from "
-        "the restored state."
+        f"Saving number {now.number} into {run.root}, which {cause} {before.number}{epoch}. "
+        f"The new save becomes the latest. Retention spares what is there now "
+        f"({count(len(saves), 'save')}) until `jaxckpt prune`. To resume a run, call "
+        "restore_or_save() first, and count on from the restored state."
     )
 
 
@@ -91,7 +123,7 @@ def _spares_twin(saves: Mapping[Save, Summary], latest: Save) -> bool:
         return False
     _LOG.warning(
         "Saving number %d again, without having restored it. The new save becomes the latest, and "
-        "%s stays until `jaxckpt prune`.",
+        "%s stays for as long as that one does.",
         number,
         latest.folder,
     )

@@ -39,7 +39,7 @@ class Unread:
         if dropped:
             raise CheckpointError(
                 f"Saving to {root} would drop {some(dropped)}, which restore(only=...) did not "
-                "read. Restore or set them first."
+                f"read. Set them first, or read them with restore(only={dropped[:8]})."
             )
         if parts:
             warn(

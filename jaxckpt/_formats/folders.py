@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections.abc import Callable
 
 from jaxckpt._errors import CheckpointError, NotFoundError, some
 from jaxckpt._formats import kinds, steps
@@ -26,12 +27,17 @@ _SHARD = re.compile(r"-\d+-of-\d+\.")
 _NAMED_LIKE_WEIGHTS = re.compile(r"ckpt|checkpoint|model|param|state|weight|epoch|step", re.I)
 _SUFFIXES = (".pt", ".pth", ".pyth", ".ckpt", ".pth.tar", ".safetensors", ".msgpack")
 _MOST_FILES_LOOKED_AT = 1000
+# A name with other words in it, such as `pretrained_ckpt` or `critic_ckpt`, is not of this run.
 _NAMED_LIKE_SAVES = re.compile(
-    r"ckpt|checkpoint|snapshot|(^|[\W_])(step|epoch|iter|saves?)([\W_\d]|$)", re.I
+    r"((orbax|model|saved|global|best|last)[-_]?)?"
+    r"(ckpts?|checkpoints?|snapshots?|saves?|step|epoch|iter|best|last|latest)"
+    r"([-_. ]?(best|last|latest|final|dir|old|[(=]?\d.*))?",
+    re.IGNORECASE,
 )
 # Formats that jaxckpt does not read. That is no reason to start afresh beside them.
 _UNREAD_WEIGHTS = re.compile(r"\.(eqx|keras|distcp|weights\.h5|data-\d+-of-\d+)( \(\d+\))?$")
 _ARCHIVES = re.compile(r"\.(h5|hdf5|joblib|gz|bz2|xz|zst|tar|tgz|zip)( \(\d+\))?$")
+_ARCHIVED_SAVE = re.compile(r"ckpt|checkpoint|^(params|weights)[-_.]", re.IGNORECASE)
 
 
 def open_folder(folder: Location, options: Options) -> Source:
@@ -72,55 +78,76 @@ def foreign_checkpoints(folder: Location) -> str | None:
             return f"an Orbax checkpoint (in {some(names)})"
         if steps.is_orbax(folder):
             return "an Orbax checkpoint"
-    files = _any_weight_files(folder) or [
-        f"{name}/{inner}"
-        for name in folder.names()[:_MOST_FILES_LOOKED_AT]
-        if is_named_like_saves(name) and not commit.is_ours(name)
-        for inner in _checkpoints_below(folder / name, depth=2)
-    ]
+    files = _any_weight_files(folder, by_name=True)
+    for name in [] if files else folder.names()[:_MOST_FILES_LOOKED_AT]:
+        if is_named_like_saves(name) or name.isdecimal():
+            files += [f"{name}/{inner}" for inner in _checkpoints_below(folder / name)]
     return f"checkpoint files of another program ({some(files)})" if files else None
 
 
 def is_named_like_saves(name: str) -> bool:
-    """Whether a subfolder's name says that it is for checkpoints, as `checkpoint-500` does."""
-    is_for_other_things = name.startswith(".") or name.endswith(commit.PREDICTIONS)
-    return not is_for_other_things and bool(_NAMED_LIKE_SAVES.search(name))
+    """Whether a name says that it is for checkpoints, as `checkpoint-500` does."""
+    is_ours = commit.is_ours(name) or name.endswith(commit.PREDICTIONS)
+    return not is_ours and bool(_NAMED_LIKE_SAVES.fullmatch(name))
 
 
-def _checkpoints_below(folder: Location, depth: int) -> list[str]:
+def subfolders(folder: Location) -> list[str]:
+    """Returns the names of the folders in `folder` that may hold saves, but are none of ours."""
+    names = [name for name in folder.names()[:_MOST_FILES_LOOKED_AT] if not name.startswith(".")]
+    return [name for name in names if not commit.is_ours(name) and (folder / name).is_folder()]
+
+
+def _checkpoints_below(folder: Location, depth: int = 2) -> list[str]:
+    """Within a folder that is for checkpoints, a file of arrays is one whatever its name is."""
     with contextlib.suppress(PermissionError):
-        found = _any_weight_files(folder) or [step.place.name for step in steps.steps_in(folder)]
-        if found or depth == 1:
-            return found
-        for name in filter(is_named_like_saves, folder.names()[:_MOST_FILES_LOOKED_AT]):
-            if found := _checkpoints_below(folder / name, depth - 1):
-                return [f"{name}/{inner}" for inner in found]
+        found = _any_weight_files(folder, by_name=folder.name.isdecimal())
+        found = found or [step.place.name for step in steps.steps_in(folder)]
+        for name in [] if found or depth == 1 else subfolders(folder):
+            if inner := _checkpoints_below(folder / name, depth - 1):
+                return [f"{name}/{path}" for path in inner]
+        return found
     return []
 
 
-def _any_weight_files(folder: Location) -> list[str]:
-    """Returns the files of weights that jaxckpt can read, and those that it cannot."""
-    return _weight_files(folder) + [
+def _any_weight_files(folder: Location, *, by_name: bool) -> list[str]:
+    """Returns the files of weights that jaxckpt can read, and those that it cannot.
+
+    Args:
+        by_name: Whether a file of a format that also holds data sets counts only by its name.
+    """
+
+    def is_named(name: str) -> bool:
+        return (
+            not by_name or _is_named_like_weights(name) or is_named_like_saves(name.split(".")[0])
+        )
+
+    unreadable = [
         name
         for name in folder.names()
         if not name.startswith(".")
-        if _UNREAD_WEIGHTS.search(name)
-        or (_ARCHIVES.search(name) and re.search("ckpt|checkpoint|params|weights", name, re.I))
+        if _UNREAD_WEIGHTS.search(name) or (_ARCHIVES.search(name) and _ARCHIVED_SAVE.search(name))
     ]
+    return _weight_files(folder, is_named) + unreadable
 
 
-def _weight_files(folder: Location) -> list[str]:
+def _is_named_like_weights(name: str) -> bool:
+    return bool(_NAMED_LIKE_WEIGHTS.search(name))
+
+
+def _weight_files(
+    folder: Location, is_named: Callable[[str], bool] = _is_named_like_weights
+) -> list[str]:
     names = [name for name in folder.names() if not name.startswith(".")]
     names.sort(key=lambda name: not (name.endswith(_SUFFIXES) or _NAMED_LIKE_WEIGHTS.search(name)))
     found = []
     for name in names[:_MOST_FILES_LOOKED_AT]:
         with contextlib.suppress(PermissionError):
-            if _holds_weights(folder / name):
+            if _holds_weights(folder / name, is_named):
                 found.append(name)
     return found
 
 
-def _holds_weights(file: Location) -> bool:
+def _holds_weights(file: Location, is_named: Callable[[str], bool]) -> bool:
     if file.name.endswith(_SUFFIXES):
         return file.is_regular()
     kind = kinds.of(file)
@@ -134,4 +161,4 @@ def _holds_weights(file: Location) -> bool:
     if kind == "pickle" and (b"logits" in head[:64] or not re.search(b"numpy|jax|torch", head)):
         return False
     # These formats hold data sets and predictions as often as weights.
-    return bool(_NAMED_LIKE_WEIGHTS.search(file.name))
+    return is_named(file.name)

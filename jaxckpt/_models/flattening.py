@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxckpt._errors import CheckpointError
+from jaxckpt._errors import CheckpointError, warn
 from jaxckpt._models import nnx, stateful
 from jaxckpt._tree.flatten import Walk
 from jaxckpt._tree.nodes import NONE, Array, Branch, BranchKind, Node, Path, path_name
@@ -90,6 +91,14 @@ def _strings(value: Any, saving: bool) -> Branch | None:
     if not all(isinstance(item, str | bytes | int | float | None) for item in value.flat):
         return None
     return Branch("list", {}, {"shape": list(value.shape)}, None if saving else value)
+
+
+def _holds_arrays(function: Any) -> bool:
+    if isinstance(function, functools.partial):
+        held = [*function.args, *function.keywords.values()]
+    else:
+        held = [] if isinstance(function, type) else [*getattr(function, "__dict__", {}).values()]
+    return any(isinstance(value, jax.Array | np.ndarray) for value in held)
 
 
 class _ModelWalk(Walk, abc.ABC):
@@ -213,6 +222,12 @@ class _SavingWalk(_ModelWalk):
         if self.within_state and stateful.is_tensor(value):
             return self.visit(stateful.tensor_as_data(value), path, depth)
         if self.within_class and callable(value):
+            if _holds_arrays(value):
+                warn(
+                    f"{path_name(path)} is not saved to {self.where}, because it is a callable and "
+                    f"no pytree. The arrays in this {type(value).__name__} will come from the "
+                    "template. To save them, make it a pytree, such as a jax.tree_util.Partial."
+                )
             return NONE
         return super().unknown(value, path, depth, reason)
 

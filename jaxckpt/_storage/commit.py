@@ -8,7 +8,8 @@ marker file stands beside it, named for the folder and for the process at work. 
     neither               damaged or half copied: reported, and never removed
 
 A user's decision about a committed folder is another empty file beside it, called a flag:
-`<folder>.pinned` or `<folder>.abandoned`.
+`<folder>.pinned` or `<folder>.abandoned`. `<folder>.revived` cancels the second, even in a copy of
+the run that a sync has not removed that one from.
 
 None of this needs a folder rename, a link or a lock.
 """
@@ -33,8 +34,8 @@ _FOLDER = re.compile(_NAME, re.ASCII)
 _MARKER = re.compile(
     rf"(?P<folder>{_NAME})\.unfinished-(?P<machine>[0-9a-f]{{16}})-(?P<pid>\d{{1,9}})", re.ASCII
 )
-Flag: TypeAlias = Literal["pinned", "abandoned"]
-_FLAG = re.compile(rf"{_NAME}\.(pinned|abandoned)", re.ASCII)
+Flag: TypeAlias = Literal["pinned", "abandoned", "revived"]
+_FLAG = re.compile(rf"{_NAME}\.(pinned|abandoned|revived)", re.ASCII)
 
 PREDICTIONS = ".predictions"
 """How the name ends of a folder whose commits are predictions, not saves."""
@@ -174,6 +175,7 @@ def delete(commit: Commit) -> bool:
             return False
         erase(commit.folder)
         commit.flag_file("abandoned").remove()
+        commit.flag_file("revived").remove()
     return True
 
 

@@ -13,7 +13,6 @@ from jaxckpt._tree.nodes import (
     Constant,
     Node,
     Path,
-    arrays,
     child_path,
     is_none,
     leaves,
@@ -62,8 +61,9 @@ class Fitting:
     Attributes:
         loose: Whether the source is of a format that forgets the types of keys and containers.
         selection: What is wanted of the tree, if not all. The rest keeps the template's values.
-        records_grow: Whether a list of numbers, an empty container or a None in the template is
-            taken for a record, such as a history of losses, which comes back as it was saved.
+        records: Which containers of the template are records, such as a history of losses, and
+            come back as saved whatever their length: none, those that hold only Python values, or
+            those with scalar arrays too.
         targets: For each stored array that was placed, the template leaf that it goes to.
         differences: Everything that did not fit.
         shared: For each object that has an `identity`, its first stored place, fitted. At its
@@ -75,7 +75,7 @@ class Fitting:
     dtypes: Dtypes = "match"
     loose: bool = False
     selection: Selection | None = None
-    records_grow: bool = False
+    records: Literal["none", "python", "scalars"] = "none"
     targets: dict[Array, Array] = dataclasses.field(default_factory=dict)
     differences: list[Difference] = dataclasses.field(default_factory=list)
     shared: dict[Hashable, Branch] = dataclasses.field(default_factory=dict)
@@ -84,6 +84,7 @@ class Fitting:
     _first_paths: dict[Hashable, Path] = dataclasses.field(default_factory=dict)
     _absent: list[tuple[Path, Branch]] = dataclasses.field(default_factory=list)
     _within_nnx: bool = False
+    _within_class: bool = False
 
     def fit(self, saved: Node, wanted: Node, path: Path = ()) -> Node:
         """Returns the template's containers around the stored leaves."""
@@ -116,13 +117,33 @@ class Fitting:
             return self.fit(_unboxed(saved), wanted, path)
         if is_none(saved) and _is_function(wanted):
             return wanted
-        if self.records_grow and (record := _as_record(saved, wanted)) is not None:
-            return self.selection.part_of(record, path) if self.selection else record
+        if (record := self._as_record(saved, wanted, path)) is not None:
+            return record
         if isinstance(saved, Branch) and isinstance(wanted, Branch):
             return self._fit_branch(saved, wanted, path)
         if not _constants_match(saved, wanted):
             self.differences.append(Difference(path, "shape", saved, wanted))
         return saved
+
+    def _as_record(self, saved: Node, wanted: Node, path: Path) -> Node | None:
+        """Returns the stored value if both are a record that has grown or shrunk, else None."""
+        if self.records == "none" or (self.selection and not self.selection.covers(path)):
+            return None
+        if is_none(saved) != is_none(wanted) and Constant in (type(saved), type(wanted)):
+            # Within a model, a stored None is a setting that was filtered out, and not a value.
+            return None if self._within_class else saved
+        if not isinstance(saved, Branch) or not isinstance(wanted, Branch):
+            return None
+        takes_scalars = self.records == "scalars"
+        if saved.children.keys() == wanted.children.keys() or not _is_plain(wanted, takes_scalars):
+            return None
+        if saved.kind == wanted.kind == "list":
+            return saved if takes_scalars or _is_plain(saved, True) else None
+        is_dict = {saved.kind, wanted.kind} <= {"dict", "ordered"} and _is_plain(saved, True)
+        by_number = all(type(key) is int for key in wanted.children)
+        if is_dict and (by_number or isinstance(wanted.origin, collections.defaultdict)):
+            return dataclasses.replace(wanted, children=saved.children)
+        return None
 
     def _fit_branch(self, saved: Branch, wanted: Branch, path: Path) -> Node:
         details = wanted.details
@@ -133,10 +154,12 @@ class Fitting:
                 self.differences.append(Difference(path, "shape", saved, wanted, remark))
                 return saved
             details = saved.details
-        outer = self._within_nnx
-        self._within_nnx = outer or wanted.role == "graph" or wanted.kind == "state"
+        outer = self._within_nnx, self._within_class
+        is_pure_dict = (saved.kind, wanted.kind) == ("object", "dict")
+        self._within_nnx |= wanted.role == "graph" or wanted.kind == "state" or is_pure_dict
+        self._within_class |= wanted.kind == "object"
         children = self._fit_children(self._rekeyed(saved, wanted), wanted, path)
-        self._within_nnx = outer
+        self._within_nnx, self._within_class = outer
         return dataclasses.replace(wanted, children=children, details=details)
 
     def _fit_children(
@@ -295,33 +318,13 @@ def _holds_data(template: Node) -> bool:
     return not _is_function(template)
 
 
-def _as_record(saved: Node, wanted: Node) -> Node | None:
-    """Returns the stored value if both are a record that has grown or shrunk, else None.
-
-    A record holds Python values and scalars. A template with other arrays is never one.
-    """
-    if is_none(saved) != is_none(wanted) and Constant in (type(saved), type(wanted)):
-        return saved
-    if not isinstance(saved, Branch) or not isinstance(wanted, Branch):
-        return None
-    if saved.children.keys() == wanted.children.keys() or not _is_plain_data(wanted):
-        return None
-    if saved.kind == wanted.kind == "list":
-        return saved
-    if {saved.kind, wanted.kind} <= {"dict", "ordered"}:
-        by_number = all(type(key) is int for key in wanted.children)
-        if by_number or isinstance(wanted.origin, collections.defaultdict):
-            return dataclasses.replace(wanted, children=saved.children)
-    return None
-
-
-def _is_plain_data(template: Node) -> bool:
-    if not isinstance(template, Branch):
-        return not any(array.shape for array in arrays(template))
-    is_plain = template.kind not in ("variable", "object") and "shape" not in (
-        template.details or ()
-    )
-    return is_plain and all(map(_is_plain_data, template.children.values()))
+def _is_plain(node: Node, takes_scalars: bool) -> bool:
+    """Whether it has only built-in containers and Python values, and perhaps scalar arrays."""
+    if not isinstance(node, Branch):
+        return isinstance(node, Constant) or (takes_scalars and not node.shape)
+    if node.kind in ("variable", "object") or "shape" in (node.details or ()):
+        return False
+    return all(_is_plain(child, takes_scalars) for child in node.children.values())
 
 
 def _constants_match(saved: Node, wanted: Node) -> bool:

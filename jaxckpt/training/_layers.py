@@ -65,7 +65,7 @@ def _layer(name: str, shapes: Mapping[str, _Shape], is_equinox: bool) -> Layer |
     # A leaf called `weight` is PyTorch's way round, unless its bias says otherwise.
     is_output_first = is_weight and (is_equinox or bias is None or bias[len(stack)] == own[0])
     doubt = ""
-    if depth is None and len(shape) == 3:
+    if depth is None and len(shape) == 3 and "conv" not in parent(name).lower():
         doubt = (
             f"{name} has the shape {shape} and no bias. It is drawn as a convolution's kernel. If "
             "it is a stack of layers, pass kernel=jax.nn.initializers.xavier_uniform(batch_axis=0)."
@@ -112,11 +112,12 @@ def _stack_depth(name: str, shapes: Mapping[str, _Shape]) -> int | None:
 def _depth_from_neighbours(name: str, shapes: Mapping[str, _Shape]) -> int | None:
     """Within a stack, every leaf has its axis, and a norm's scale or a bias has one more."""
     shape, block = shapes[name], parent(parent(name))
+    weights = {n: s for n, s in shapes.items() if last_part(n) in (*KERNELS, *BIASES, "scale")}
     while True:
-        near = {n: s for n, s in shapes.items() if not block or n.startswith(f"{block}/")}
-        vectors = [s for n, s in near.items() if last_part(n) in (*BIASES, "scale")]
+        near = {n: s for n, s in weights.items() if not block or n.startswith(f"{block}/")}
         if not all(s[:1] == shape[:1] and len(s) > 1 for s in near.values()):
-            return 0 if block == parent(parent(name)) or vectors else None
+            return None
+        vectors = [s for n, s in near.items() if last_part(n) not in KERNELS]
         if vectors:
             return min(min(map(len, vectors)) - 1, len(shape) - 2)
         if not block:

@@ -49,11 +49,15 @@ def from_variables(
         found.setdefault(kind, []).append((name, is_saved))
     if "optimizer" in found:
         found.pop("schedule", None)
-    # A counter or a batch may differ only because a key does, so those come second.
+    if "data value" in found and "plain iterator" in found:
+        found["data value"] = found["plain iterator"]
+    # A counter or a batch may differ only because a key does, so those come later. So does a plain
+    # iterator, which may have been made anew at the right place.
     tiers = [
         {kind: kind for kind in _KINDS},
         {f"{use} counter": kind for use, kind in _BY_USE.items() if use != "other"},
         {f"{use} value": kind for use, kind in _BY_USE.items()},
+        {"plain iterator": "iterator"},
         {"other counter": "other"},
     ]
     for tier in tiers:

@@ -1,6 +1,7 @@
 """The runs that decide whether a script resumes."""
 
 import dataclasses
+import math
 import shutil
 import warnings
 from pathlib import Path
@@ -210,7 +211,11 @@ class _Check:
 
 
 def _mid_run(saves: list[SaveEvent]) -> Stop | None:
-    """Picks the middle one of the saves that come after some training, and before the rest."""
+    """Picks one of the saves that come after some training, and before the rest.
+
+    Its number has as little in common with the last as possible. One at a half or a third of the
+    run is likely to end an epoch, where a forgotten data position does not show.
+    """
     numbers = {save.number for save in saves}
     chosen = [save for save in saves if save.cause != "first"]
     if len(numbers) == 1:
@@ -219,7 +224,11 @@ def _mid_run(saves: list[SaveEvent]) -> Stop | None:
     within = [save.number for save in chosen if save.number != saves[-1].number]
     if within[:1] == [0] and (len(within) > 1 or saves[-1].number > 1):
         del within[0]
-    return Stop(saves[0].run, within[len(within) // 2], 0) if within else None
+    if not within:
+        return None
+    last = saves[-1].number
+    number = min(within, key=lambda n: (math.gcd(n, last), abs(n - 0.55 * last)))
+    return Stop(saves[0].run, number, 0)
 
 
 def _digests(source: Source) -> _Contents:
