@@ -63,7 +63,7 @@ def roll_back(run: Run, target: str) -> list[Save]:
         with contextlib.suppress(CorruptError):
             bypassed = chosen.summary().lineage.bypassed or ()
         for save in reversed(saves[: position + 1]):
-            if save.commit and save.abandoned and save.folder.name not in bypassed:
+            if save.commit and save.abandoned and save.name not in bypassed:
                 save.commit.set_flag("revived", True)
                 save.commit.set_flag("abandoned", False)
     # The newest goes last, so that a rollback which is cut short leaves "latest" as it was.
@@ -76,7 +76,7 @@ def roll_back(run: Run, target: str) -> list[Save]:
 def _warn_of_protected(run: Run, saves: list[Save], later: list[Save]) -> None:
     current = list(not_abandoned(run.summaries(saves)).values())
     protected = current[-1].lineage.protected if current else ()
-    numbers = [str(save.number()) for save in later if save.folder.name in protected]
+    numbers = [str(save.number()) for save in later if save.name in protected]
     if numbers:
         warn(
             f"This rollback abandons saves of an earlier run in {run.root} too: {some(numbers)}. "

@@ -5,7 +5,7 @@ import difflib
 import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxckpt._checkpoint.info import SaveInfo, from_record, is_mapping, to_record
 from jaxckpt._errors import CheckpointError
@@ -63,8 +63,7 @@ def ranked(saves: Sequence[SaveInfo], keep: Keep) -> list[SaveInfo]:
     return [saves[index] for *_, index in sorted(scored)]
 
 
-@dataclasses.dataclass(frozen=True)
-class Candidate:
+class Candidate(NamedTuple):
     """A save that retention may delete.
 
     Attributes:
@@ -86,10 +85,12 @@ def expired(
 ) -> list[SaveInfo]:
     """Returns the saves that nothing protects. `saves` is oldest first."""
     sound = [save for save in saves if not save.damaged]
-    # Neither a damaged save nor a bypassed one may take the place of one that the run stands on.
+    ancestors = [save for save in sound if not save.bypassed]
     kept = _by_rules([save.info for save in saves], keep)
-    kept += _by_rules([save.info for save in sound], keep)
-    kept += _newest([save.info for save in sound if not save.bypassed], keep.last)
+    # Neither a damaged save nor a bypassed one may take the place of one that the run stands on.
+    if len(ancestors) < len(saves):
+        kept += _by_rules([save.info for save in sound], keep)
+        kept += _newest([save.info for save in ancestors], keep.last)
     kept += fallbacks(saves, keep, earlier_policies)
     numbers = {info.step for info in kept}
     kept += [save.info for save in saves if save.is_twin and save.info.step in numbers]

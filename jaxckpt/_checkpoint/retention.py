@@ -45,13 +45,12 @@ class Retention:
     def _candidates(self, summaries: Mapping[Save, Summary], lineage: Lineage) -> list[Candidate]:
         protected, bypassed = set(lineage.protected), set(lineage.bypassed or ())
         damaged, twins = self._run.damaged.union(lineage.damaged), set(lineage.twins)
-        named = ((save.folder.name, save, summary) for save, summary in summaries.items())
         return [
             Candidate(
-                summary.info, summary.finite, name in bypassed, name in damaged, name in twins
+                summary.info, summary.finite, s.name in bypassed, s.name in damaged, s.name in twins
             )
-            for name, save, summary in named
-            if save.commit and not save.abandoned and name not in protected
+            for s, summary in summaries.items()
+            if s.commit and not s.abandoned and s.name not in protected
         ]
 
     def prune(self, keep: Keep, lineage: Lineage, written: Location) -> None:
@@ -84,7 +83,7 @@ class Retention:
             try:
                 self._verify(save, sizes[save.folder.path])
             except (CorruptError, *ABSENT) as error:
-                self._run.damaged.add(save.folder.name)
+                self._run.damaged.add(save.name)
                 if save in self._run.saves():
                     _LOG.warning("%s is damaged, so the next best stays: %s", save.label(), error)
                 return True

@@ -150,7 +150,7 @@ class Run:
             if not team.lead("listing saves", lambda: save in self.saves()):
                 return []
             if isinstance(error, CorruptError):
-                self.damaged.add(save.folder.name)
+                self.damaged.add(save.name)
             raise
         resume_probe.note_read(self.root)
         return [result]
@@ -307,7 +307,7 @@ def of_another_run(summaries: Mapping[Save, Summary]) -> list[Save]:
         save
         for save, summary in current.items()
         if summary.info.time > horizon or summary.info.step > highest
-        if save.folder.name not in known
+        if save.name not in known
     ]
 
 

@@ -141,7 +141,7 @@ class Saver:
             lineage=next_lineage(
                 self._run, earlier, self._base, Progress(unit, number, epoch), keep
             ),
-            known=frozenset(save.folder.name for save in earlier),
+            known=frozenset(save.name for save in earlier),
         )
 
 

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -58,6 +59,11 @@ class Save(abc.ABC):
     def __hash__(self) -> int:
         # Each new save hashes all that are kept, and a hash of every field is much slower.
         return hash(self.folder.path)
+
+    @functools.cached_property
+    def name(self) -> str:
+        """The folder's name, by which later saves refer to it."""
+        return self.folder.name
 
     @abc.abstractmethod
     def summary(self) -> Summary: ...

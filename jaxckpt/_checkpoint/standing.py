@@ -58,22 +58,22 @@ def next_lineage(
     latest, summary = list((current or saves).items())[-1]
     protected = set(summary.lineage.protected)
     if others := of_another_run(saves):
-        protected.update(save.folder.name for save in others)
+        protected.update(save.name for save in others)
         if base is None or base.commit not in [save.commit for save in others]:
             run.report_other_run(latest, others)
     start = base or Base.of(latest.commit, summary.info, summary.lineage)
     bypassed, twins = set(start.lineage.bypassed or ()), set(summary.lineage.twins)
     if current and _starts_again(now, start.progress, is_restored=base is not None):
         _warn_of_restart(run, current, start.progress, now, is_restored=base is not None)
-        protected.update(save.folder.name for save in current)
+        protected.update(save.name for save in current)
     elif current and base is None and now.number == start.progress.number:
-        twins.update([latest.folder.name] if _spares_twin(current, latest) else [])
+        twins.update([latest.name] if _spares_twin(current, latest) else [])
     order = start.commit.order if start.commit else 0
     for save, other in saves.items():
         is_later = save.commit is not None and save.commit.order > order
         if is_later or save.abandoned or other.info.step > now.number:
-            bypassed.add(save.folder.name)
-    names = [save.folder.name for save in saves if save.commit]
+            bypassed.add(save.name)
+    names = [save.name for save in saves if save.commit]
     damaged = run.damaged.union(summary.lineage.damaged)
     return Lineage(
         protected=tuple(name for name in names if name in protected),

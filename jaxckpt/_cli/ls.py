@@ -59,7 +59,7 @@ def _saves(found: Run) -> list[dict[str, Any]]:
     rows = []
     for save in saves:
         info = summaries[save].info if save in summaries else _damaged_info(save)
-        is_protected = save.folder.name in protected and not save.abandoned
+        is_protected = save.name in protected and not save.abandoned
         marks = {"protected": is_protected, "abandoned": save.abandoned}
         rows.append(_row(info, best=info in best, damaged=save not in summaries, **marks))
     return rows

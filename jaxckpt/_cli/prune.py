@@ -75,7 +75,7 @@ def _expired(found: Run, summaries: dict[Save, Summary], keep: Keep) -> list[Sav
     lineage = current[-1][1].lineage if current else Lineage()
     if others := of_another_run(summaries):
         found.report_other_run(current[-1][0], others)
-    lineage = dataclasses.replace(lineage, protected=tuple(save.folder.name for save in others))
+    lineage = dataclasses.replace(lineage, protected=tuple(save.name for save in others))
     retention = Retention(found)
     expired = retention.not_in_use(retention.expired(summaries, keep, lineage))
     return [save for save in expired if not save.folder.is_link()]
