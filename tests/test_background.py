@@ -111,6 +111,22 @@ def test_ctrl_c_at_any_line_leaves_the_process_able_to_save_and_to_exit(run):
     assert len(os.listdir(run)) == 1
 
 
+def test_ctrl_c_as_orbaxs_thread_starts_leaves_no_half_written_save(run, monkeypatch):
+    ckpt, real_start, started = save_steps(run, [1], backend="orbax"), threading.Thread.start, []
+
+    def start(thread):
+        monkeypatch.undo()
+        real_start(thread)
+        started.append(thread)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(threading.Thread, "start", start)
+    with pytest.raises(KeyboardInterrupt):
+        ckpt.save(state_at(2))
+    started[0].join(60)
+    assert len(os.listdir(run)) == 1
+
+
 def test_readers_in_the_same_process_see_a_save_in_flight(run, backend, gate):
     jaxckpt.Checkpoint(run, backend=backend).save(state_at(1), wait=False)
     threading.Timer(0.2, gate.set).start()

@@ -8,6 +8,7 @@ import logging
 import os
 import re
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -126,12 +127,16 @@ def _call(
 ) -> _T:
     from etils import epath
 
+    at_work, is_over = threading.Lock(), False
+
     def run() -> _T:
-        with reach(folder) as path, _quiet():
-            return action(epath.Path(path))
+        with at_work:
+            if is_over:
+                raise concurrent.futures.CancelledError
+            with reach(folder) as path, _quiet():
+                return action(epath.Path(path))
 
     # Orbax replaces the event loop of the thread that calls it, so it gets a thread of its own.
-    # Leaving the pool waits for that thread, so that no write outlives a Ctrl-C.
     with concurrent.futures.ThreadPoolExecutor(1, "jaxckpt-orbax") as pool:
         try:
             return pool.submit(run).result()
@@ -145,6 +150,10 @@ def _call(
             if error.errno is not None and error.filename is None:
                 error.filename = folder.path
             raise
+        finally:
+            # No write may outlive a Ctrl-C. The pool would not wait for a thread that was starting.
+            with at_work:
+                is_over = True
 
 
 def os_error(error: Exception, folder: Location) -> OSError | None:

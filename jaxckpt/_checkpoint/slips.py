@@ -55,7 +55,10 @@ class Slips:
         if not saves:
             return
         latest = list(saves)[-1]
-        if self._is_rivals(latest) and not self._told_of_rival:
+        is_rivals = self._is_rivals(latest)
+        # A Ctrl-C may come between this save's commit and the note of it.
+        self._own_folder = None
+        if is_rivals and not self._told_of_rival:
             self._told_of_rival = True
             _LOG.warning(
                 "Another job has saved to %s since this one did. They share one retention policy, "

@@ -17,7 +17,7 @@ from jaxckpt._models.flattening import flatten_template
 from jaxckpt._storage.location import PathLike
 from jaxckpt._tree.dtypes import HostArray, aligned_empty
 from jaxckpt._tree.fit import Fitting
-from jaxckpt._tree.nodes import Array, Branch, Constant, Node, is_none, leaves
+from jaxckpt._tree.nodes import Array, Branch, Constant, Node, is_none, leaves, path_name, type_name
 
 # Checksums are over blocks, so leaves smaller than this are read together.
 _BATCH_BYTES = 8 << 20
@@ -95,10 +95,17 @@ def _paired_leaves(source: Source, last: Source) -> dict[Node, Node]:
     fitting.check(
         source.label, last.label, "Only trees of one form can be averaged.", has_dtypes_option=False
     )
-    return {
-        ours: theirs
-        for (_, ours), (_, theirs) in zip(leaves(last.root), leaves(fitted), strict=True)
-    }
+    pairs: dict[Node, Node] = {}
+    for (path, ours), (_, theirs) in zip(
+        leaves(last.root, ("params",)), leaves(fitted), strict=True
+    ):
+        if type(ours) is not type(theirs):
+            raise MismatchError(
+                f"{path_name(path)} is {type_name(theirs)} in {source.label}, and "
+                f"{type_name(ours)} in {last.label}."
+            )
+        pairs[ours] = theirs
+    return pairs
 
 
 def _with_mean_floats(node: Node, twins: list[dict[Node, Node]], shares: list[float]) -> Node:
@@ -106,10 +113,6 @@ def _with_mean_floats(node: Node, twins: list[dict[Node, Node]], shares: list[fl
     if isinstance(node, Branch):
         children = {k: _with_mean_floats(v, twins, shares) for k, v in node.children.items()}
         return Branch(node.kind, children, node.details, node.origin)
-    if any(type(twin[node]) is not type(node) for twin in twins):
-        raise MismatchError(
-            "A leaf is a Python number in one of the saves, and an array in another."
-        )
     if not isinstance(node, Constant) or not isinstance(node.value, float):
         return node
     values: list[Any] = [getattr(twin[node], "value", None) for twin in twins]

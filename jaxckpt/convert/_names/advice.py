@@ -24,7 +24,10 @@ def which_source(
     text = f"Names and shapes leave a choice for {count(len(rows), 'layer')}:\n{table}"
     if not with_renames:
         return text
-    rules = "".join(f"    ({_raw(a)}, {_raw(b)}),\n" for a, b in _renames(candidates, ordered))
+    pairs = [f"({_raw(a)}, {_raw(b)})," for a, b in _renames(candidates, ordered)]
+    # All are needed for pasting, so a long list has several on a line.
+    step = -(-len(pairs) // _MOST_ROWS) or 1
+    rules = "".join(f"    {' '.join(pairs[at : at + step])}\n" for at in range(0, len(pairs), step))
     return (
         f"{text}\nIf the two models list these layers in the same order, which you must check, "
         f"add:\n  rename=[\n{rules}  ]"
