@@ -301,6 +301,17 @@ def test_callable_that_holds_arrays_is_left_out_with_a_warning(run):
         jaxckpt.save(run, eqx.nn.Lambda(functools.partial(jnp.add, jnp.ones(2))))
 
 
+def test_equinox_weights_stay_tied(run, backend):
+    def tied(seed):
+        key = jax.random.key(seed)
+        layers = eqx.nn.Embedding(4, 2, key=key), eqx.nn.Linear(2, 4, key=key)
+        return eqx.nn.Shared(layers, lambda pair: pair[1].weight, lambda pair: pair[0].weight)
+
+    Checkpoint(run, backend=backend).save(State(tied(0)))
+    _, head = Checkpoint(run).restore_or_save(lambda: State(tied(1))).params()
+    assert_same(head.weight, tied(0)()[0].weight)
+
+
 def test_equinox_state_resumes(run, backend):
     def made():
         return eqx.nn.make_with_state(eqx.nn.BatchNorm)(2, "batch", mode="batch")

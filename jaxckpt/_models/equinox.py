@@ -6,11 +6,17 @@ from typing import Any
 import jax
 
 from jaxckpt._models.model import Model, Purpose, is_instance
+from jaxckpt._tree.classes import in_package
 from jaxckpt._tree.nodes import Path
 
 
 def is_module(value: Any) -> bool:
     return is_instance(value, "equinox", "Module")
+
+
+def is_tie(value: Any) -> bool:
+    """Whether this is what `eqx.nn.Shared` holds in place of a tied weight's second copy."""
+    return type(value).__name__ == "SharedNode" and in_package(type(value).__module__, "equinox")
 
 
 def recognise(value: Any) -> Model | None:

@@ -11,9 +11,9 @@ import jax
 import numpy as np
 
 from jaxckpt._errors import CheckpointError, warn
-from jaxckpt._models import nnx, stateful
+from jaxckpt._models import equinox, nnx, stateful
 from jaxckpt._tree.flatten import Walk
-from jaxckpt._tree.nodes import NONE, Array, Branch, BranchKind, Node, Path, path_name
+from jaxckpt._tree.nodes import NONE, Array, Branch, BranchKind, Constant, Node, Path, path_name
 
 _ELSEWHERE = Branch("none", {})
 """Stands for an object that is stored at another of its places."""
@@ -93,6 +93,10 @@ def _strings(value: Any, saving: bool) -> Branch | None:
     return Branch("list", {}, {"shape": list(value.shape)}, None if saving else value)
 
 
+def _is_code(value: Any) -> bool:
+    return callable(value) or equinox.is_tie(value)
+
+
 def _holds_arrays(function: Any) -> bool:
     if isinstance(function, functools.partial):
         held = [*function.args, *function.keywords.values()]
@@ -128,8 +132,8 @@ class _ModelWalk(Walk, abc.ABC):
     def plain_container(self, value: Any, kind: BranchKind, path: Path, depth: int) -> Node:
         return super().container(value, kind, path, depth)
 
-    def unknown(self, value: Any, path: Path, depth: int, reason: str) -> Node:
-        return super().other(value, path, depth, reason)
+    @abc.abstractmethod
+    def unknown(self, value: Any, path: Path, depth: int, reason: str) -> Node: ...
 
     @abc.abstractmethod
     def graph_node(self, value: Any, path: Path, depth: int) -> Node: ...
@@ -221,7 +225,7 @@ class _SavingWalk(_ModelWalk):
     def unknown(self, value: Any, path: Path, depth: int, reason: str) -> Node:
         if self.within_state and stateful.is_tensor(value):
             return self.visit(stateful.tensor_as_data(value), path, depth)
-        if self.within_class and callable(value):
+        if self.within_class and _is_code(value):
             if _holds_arrays(value):
                 warn(
                     f"{path_name(path)} is not saved to {self.where}, because it is a callable and "
@@ -229,7 +233,7 @@ class _SavingWalk(_ModelWalk):
                     "template. To save them, make it a pytree, such as a jax.tree_util.Partial."
                 )
             return NONE
-        return super().unknown(value, path, depth, reason)
+        return Walk.other(self, value, path, depth, reason)
 
 
 @dataclasses.dataclass
@@ -286,6 +290,9 @@ class _TemplateWalk(_ModelWalk):
     def stateful_object(self, value: Any, path: Path, depth: int) -> Node:
         identity = Identity(None, id(value)) if self.in_place else None
         return Branch("variable", {}, {"path": path_name(path)}, value, "stateful", identity)
+
+    def unknown(self, value: Any, path: Path, depth: int, reason: str) -> Node:
+        return Constant(value, _is_code(value))
 
     def _with_identity(self, value: Any, make: Callable[[], Branch]) -> Node:
         if self.within_plain_state:

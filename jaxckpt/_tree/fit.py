@@ -115,7 +115,7 @@ class Fitting:
             return dataclasses.replace(wanted, children={"value": value})
         if _is_variable(saved) and not _is_box(wanted):
             return self.fit(_unboxed(saved), wanted, path)
-        if is_none(saved) and _is_function(wanted):
+        if is_none(saved) and _is_code(wanted):
             return wanted
         if (record := self._as_record(saved, wanted, path)) is not None:
             return record
@@ -308,14 +308,14 @@ def _reference(shared: Branch) -> Branch:
     return dataclasses.replace(shared, children={})
 
 
-def _is_function(node: Node) -> bool:
-    return isinstance(node, Constant) and callable(node.value)
+def _is_code(node: Node) -> bool:
+    return isinstance(node, Constant) and node.is_code
 
 
 def _holds_data(template: Node) -> bool:
     if isinstance(template, Branch):
         return template.role == "stateful" or any(map(_holds_data, template.children.values()))
-    return not _is_function(template)
+    return not _is_code(template)
 
 
 def _is_plain(node: Node, takes_scalars: bool) -> bool:

@@ -76,9 +76,14 @@ def _is_inexact(dtype: np.dtype[Any]) -> bool:
 
 @dataclasses.dataclass(frozen=True, slots=True, eq=False)
 class Constant:
-    """A leaf that is no array, held by value."""
+    """A leaf that is no array, held by value.
+
+    Attributes:
+        is_code: In a template, whether it is a function or the like, which is never stored.
+    """
 
     value: Any
+    is_code: bool = False
 
 
 @dataclasses.dataclass(frozen=True, slots=True, eq=False)
