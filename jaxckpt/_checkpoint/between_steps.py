@@ -20,12 +20,13 @@ from jaxckpt._checkpoint.team import Team
 from jaxckpt._errors import CheckpointError
 from jaxckpt._models import nnx, stateful
 from jaxckpt._storage.location import Location
+from jaxckpt._tree.flatten import SCALARS
 
 _LOG = logging.getLogger("jaxckpt")
 
 # The other processes may be stuck in a step that this one never took, and the job has little time.
 _SECONDS_FOR_OTHERS_TO_FAIL = 30
-_PLAIN = frozenset([bool, int, float, complex, str, bytes])
+_PLAIN = frozenset(SCALARS)
 _MOST_BYTES_COPIED, _MOST_LEAVES_COPIED = 4 << 20, 2000
 
 

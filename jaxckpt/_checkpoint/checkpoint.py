@@ -351,8 +351,8 @@ class Checkpoint:
 
     def history(self) -> list[SaveInfo]:
         """Returns the kept saves, oldest first, without reading any array."""
-        self._saves()
-        return [summary.info for summary in self._run.listing(fresh=True)[1].values()]
+        _, summaries = self._run.listing(self._saves(), fresh=True)
+        return [summary.info for summary in summaries.values()]
 
     def _saves(self) -> list[Save]:
         return saves_of_run(self._run)

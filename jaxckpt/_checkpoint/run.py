@@ -106,12 +106,15 @@ class Run:
         self._summaries = dict(found) if not fresh else {}
         return found
 
-    def listing(self, *, fresh: bool = False) -> tuple[list[Save], dict[Save, Summary]]:
+    def listing(
+        self, saves: list[Save] | None = None, *, fresh: bool = False
+    ) -> tuple[list[Save], dict[Save, Summary]]:
         """Returns `saves()` and their summaries as of one moment, though a job may be saving.
 
         A save that has no summary is damaged, and was not just deleted while it was being read.
+        The arguments are as for `summaries`.
         """
-        saves = self.saves()
+        saves = self.saves() if saves is None else saves
         while True:
             summaries = self.summaries(saves, fresh=fresh)
             if len(summaries) == len(saves):

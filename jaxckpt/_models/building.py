@@ -48,8 +48,8 @@ class Builder:
     def apply(self) -> None:
         """Updates the live objects. If this raises, the caller must call `undo`."""
         with jax.transfer_guard("allow"):
-            while self._changes:
-                self._changes.pop(0)()
+            for change in self._changes:
+                change()
 
     def undo(self) -> None:
         """Puts every live object back as it was, even if one of them refuses."""

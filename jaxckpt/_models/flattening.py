@@ -216,8 +216,6 @@ class _SavingWalk(_ModelWalk):
         self.seen, self.within_class, self.within_state = None, False, True
         node = self.visit(state, path, depth + 1)
         self.seen, self.within_class, self.within_state = outer
-        # `None` and other nodes may be used twice, and this one is later looked for by identity.
-        node = dataclasses.replace(node) if isinstance(node, Branch) else node
         if not self.within_state:
             self.states.append((path, node))
         return node

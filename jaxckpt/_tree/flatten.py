@@ -24,7 +24,7 @@ from jaxckpt._tree.nodes import (
     path_name,
 )
 
-_SCALARS = (bool, int, float, complex, str, bytes)
+SCALARS = (bool, int, float, complex, str, bytes)
 
 
 def flatten(tree: Any, where: str) -> Node:
@@ -65,7 +65,7 @@ class Walk:
             if self.saving:
                 self.live[array] = value
             return array
-        if isinstance(value, _SCALARS):
+        if isinstance(value, SCALARS):
             return Constant(value)
         if depth >= MAX_DEPTH:
             raise CheckpointError(

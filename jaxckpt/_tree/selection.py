@@ -1,7 +1,7 @@
 """Parts of a tree, named by paths such as `params/encoder`."""
 
 import dataclasses
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator, Mapping
 
 from jaxckpt._errors import NotFoundError, choices
 from jaxckpt._tree.nodes import Branch, Node, Path, path_name
@@ -40,7 +40,7 @@ class Selection:
         if path and not self.touches(path):
             yield path, node
         elif not (path and self.covers(path)):
-            for key, child in _named_children(node):
+            for key, child in _named_children(node).items():
                 yield from self.left_out(child, (*path, key))
 
     def check_within(self, trees: Collection[Node], label: str) -> None:
@@ -56,24 +56,24 @@ class Selection:
 def node_at(node: Node, path: Path) -> Node | None:
     """Returns what a tree has at a path, if anything."""
     for key in path:
-        found = dict(_named_children(node)).get(key)
+        found = _named_children(node).get(key)
         if found is None:
             return None
         node = found
     return node
 
 
-def _named_children(node: Node) -> Collection[tuple[object, Node]]:
+def _named_children(node: Node) -> Mapping[Hashable, Node]:
     if not isinstance(node, Branch):
-        return ()
+        return {}
     if node.kind == "variable":
-        return _named_children(node.children["value"]) if node.children else ()
-    return node.children.items()
+        return _named_children(node.children["value"]) if node.children else {}
+    return node.children
 
 
 def _paths_toward(name: str, node: Node, path: Path) -> Iterator[str]:
     """Yields the paths of the children of each container on the way to `name`."""
-    for key, child in _named_children(node):
+    for key, child in _named_children(node).items():
         here = path_name((*path, key))
         yield here
         if name.startswith(f"{here}/"):

@@ -69,6 +69,7 @@ def judge(script: Script) -> Finding:
 class _Check:
     def __init__(self, script: Script) -> None:
         self._script = script
+        self._is_ignored: dict[str, bool] = {}
         self._after_kill = script.scratch / "after-kill"
         script.reset()
         self._plain = self._to_the_end("Running the command to its end", "The command")
@@ -174,6 +175,12 @@ class _Check:
         return [causes.by_elimination(has_optimizer=has_optimizer, has_key=has_key)]
 
     def _ignores(self, field: str, usual: _Contents) -> bool:
+        """Whether the script makes no use of a restored field. Each is tried only once."""
+        if field not in self._is_ignored:
+            self._is_ignored[field] = self._ends_as_usual_with_nan(field, usual)
+        return self._is_ignored[field]
+
+    def _ends_as_usual_with_nan(self, field: str, usual: _Contents) -> bool:
         """Restarts from a save with NaN in this field. A script that uses it ends otherwise."""
         self._script.reset(self._after_kill)
         ckpt = Checkpoint(self._run)
