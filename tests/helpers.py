@@ -30,7 +30,7 @@ def assert_same(actual, expected):
         assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
         assert getattr(actual, "weak_type", None) == getattr(expected, "weak_type", None)
         assert bits(actual) == bits(expected)
-    elif jax.tree_util.is_tree_node(type(expected)):
+    elif not jax.tree_util.all_leaves([expected]):
         assert jax.tree.structure(actual) == jax.tree.structure(expected)
         assert_same(jax.tree.leaves(actual), jax.tree.leaves(expected))
     else:

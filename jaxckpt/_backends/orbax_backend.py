@@ -7,7 +7,6 @@ other is over the chunks of each array, and lets a reader check its part without
 import collections
 import dataclasses
 import functools
-import sys
 from collections.abc import Collection, Mapping, Sequence, Set
 from typing import Any
 
@@ -17,6 +16,7 @@ import numpy as np
 from jaxckpt._backends import orbax_calls
 from jaxckpt._backends.orbax_chunks import Incoming, Outgoing, layout_entry
 from jaxckpt._backends.orbax_tree import is_native, orbax_tree
+from jaxckpt._compat import python_versions
 from jaxckpt._errors import CorruptError
 from jaxckpt._storage import checksums
 from jaxckpt._storage.checksums import FileSum
@@ -36,8 +36,8 @@ _NO_BYTES = checksums.digest(b"")
 def prepare() -> bool:
     # Orbax cannot be imported once the interpreter has begun to exit.
     orbax_calls.import_orbax()
-    # These releases refuse to start a thread from then on, and Orbax starts several.
-    return not (3, 12, 0) <= sys.version_info[:3] < (3, 12, 3)
+    # Orbax starts several threads for each save.
+    return python_versions.can_start_threads_at_exit()
 
 
 def arrange(items: Mapping[str, Node], data: Parts) -> tuple[Mapping[str, Node], Parts]:

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import jax
 
 from jaxckpt._backends.orbax_chunks import Incoming, Outgoing
+from jaxckpt._compat import files, paths
 from jaxckpt._errors import CheckpointError
 from jaxckpt._storage.location import Location
 
@@ -182,20 +183,10 @@ def _revocable_path(folder: Location) -> Iterator[str]:
     Orbax raises at the first failed write, and cannot be made to wait for the others. Those would
     recreate the folder after it has been cleared away.
     """
-    if not folder.is_local or not os.path.isdir("/proc/self/fd"):
-        with plain_path(folder) as path, _settling_on_failure(folder):
-            yield path
-        return
-    parent = os.open(folder.parent.path, os.O_RDONLY)
-    with _settling_on_failure(folder):
-        try:
-            yield f"/proc/self/fd/{parent}/{folder.name}"
-        except BaseException:
-            # The number stays taken, or the late writes would follow it into the next save.
-            with open(os.devnull) as nowhere:
-                os.dup2(nowhere.fileno(), parent, inheritable=False)
-            raise
-    os.close(parent)
+    is_revocable = folder.is_local and files.can_revoke_paths()
+    alias = files.revocable_path(folder.path) if is_revocable else plain_path(folder)
+    with _settling_on_failure(folder), alias as path:
+        yield path
 
 
 @contextlib.contextmanager
@@ -214,13 +205,13 @@ def _settling_on_failure(folder: Location) -> Iterator[None]:
 def plain_path(folder: Location) -> Iterator[str]:
     """Yields a path to `folder` that neither Orbax nor TensorStore misreads."""
     check_reachable(folder)
-    path = folder.resolved().path
+    path = paths.with_slashes(folder.resolved().path)
     if not _MISREAD_IN_PATHS.search(path):
         yield path
         return
     with tempfile.TemporaryDirectory(prefix="jaxckpt-") as scratch:
         os.symlink(path, alias := os.path.join(scratch, "save"))
-        yield alias
+        yield paths.with_slashes(alias)
 
 
 @contextlib.contextmanager

@@ -3,7 +3,6 @@
 # Imported first so that its exit hook, which stops all thread pools, runs after ours.
 import concurrent.futures.thread  # noqa: F401
 import contextlib
-import ctypes
 import functools
 import logging
 import os
@@ -12,6 +11,7 @@ import threading
 import traceback
 from collections.abc import Callable
 
+from jaxckpt._compat import processes
 from jaxckpt._storage.location import Location
 
 _LOG = logging.getLogger("jaxckpt")
@@ -85,7 +85,7 @@ def can_start() -> bool:
 def join_saves_at(place: Location) -> None:
     """Waits for this process's saves at or under `place`, so that reading sees them."""
     for job in list(_unsettled):
-        if (job._root.path + os.sep).startswith(place.resolved().path.rstrip(os.sep) + os.sep):
+        if job._root.is_within(place):
             job.join()
 
 
@@ -104,15 +104,5 @@ def _finish_all() -> None:
         except Exception as error:
             traceback.print_exception(error)
             print(f"jaxckpt: THE LAST SAVE TO {job._root} FAILED: {error}", file=sys.stderr)
-            _exit_with_failure()
-
-
-def _exit_with_failure() -> None:
-    """Makes the process end with status 1, so that a scheduler does not take it for a success.
-
-    Python ignores what an exit hook raises, and `os._exit` here would skip the program's own
-    hooks and unflushed files. The C library's exit hooks run after all of those.
-    """
-    with contextlib.suppress(OSError, AttributeError):
-        libc = ctypes.CDLL(None)
-        libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+            # So that a scheduler does not take the job for a success.
+            processes.fail_after_exit_hooks()

@@ -1,6 +1,5 @@
 """Signals that ask for a last save, held back until a loop is at a point where it can make one."""
 
-import ctypes
 import dataclasses
 import itertools
 import os
@@ -12,10 +11,8 @@ from typing import Any
 
 import jax
 
+from jaxckpt._compat import processes
 from jaxckpt._errors import CheckpointError
-
-# More than any system's `struct sigaction`, which is only copied here and never looked into.
-_ACTION_BYTES = 512
 
 _active: list["Watch"] = []
 _calls = itertools.count()
@@ -43,12 +40,14 @@ def signal_numbers(signals: Any) -> tuple[int, ...]:
     for one in (
         signals if isinstance(signals, Iterable) and not isinstance(signals, str) else [signals]
     ):
+        name = f"SIG{one.upper().removeprefix('SIG')}" if isinstance(one, str) else None
+        if name and processes.is_signal_of_other_systems(name):
+            continue
         try:
-            name = isinstance(one, str) and f"SIG{one.upper().removeprefix('SIG')}"
             number = signal.Signals[name] if name else signal.Signals(one)
         except (KeyError, ValueError):
             number = None
-        if number is None or number in (signal.SIGKILL, signal.SIGSTOP):
+        if number is None or number.name in ("SIGKILL", "SIGSTOP"):
             raise CheckpointError(
                 f'signals takes signals that can be caught, such as "SIGUSR1", not {one!r}.'
             )
@@ -66,14 +65,11 @@ class _Handler:
 
     @staticmethod
     def of(number: int) -> "_Handler":
-        action = ctypes.create_string_buffer(_ACTION_BYTES)
-        has_action = ctypes.CDLL(None).sigaction(number, None, action) == 0
-        return _Handler(number, signal.getsignal(number), action if has_action else None)
+        return _Handler(number, signal.getsignal(number), processes.c_signal_handler(number))
 
     def put_back(self) -> None:
         signal.signal(self.number, signal.SIG_DFL if self.in_python is None else self.in_python)
-        if self.in_c is not None:
-            ctypes.CDLL(None).sigaction(self.number, self.in_c, None)
+        processes.set_c_signal_handler(self.number, self.in_c)
 
 
 class Watch:

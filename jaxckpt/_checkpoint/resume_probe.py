@@ -9,7 +9,6 @@ import dataclasses
 import functools
 import json
 import os
-import signal
 import time
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
@@ -17,6 +16,7 @@ from typing import Any, Literal, TypeAlias
 import jax
 
 from jaxckpt._checkpoint.state import State
+from jaxckpt._compat import processes
 from jaxckpt._storage.location import Location
 
 VARIABLE = "JAXCKPT_CHECK_RESUME"
@@ -75,6 +75,6 @@ def watch_save(run: Location, state: State, number: int, cause: Cause) -> Callab
         orders.report(kind="save", run=path, stops=stops, **event)
         if stops:
             time.sleep(_SECONDS_UNTIL_KILLED)
-            signal.raise_signal(signal.SIGKILL)
+            processes.kill_this_process()
 
     return committed

@@ -27,6 +27,7 @@ from jaxckpt._checkpoint.state import State, fields_of
 from jaxckpt._models import nnx, stateful
 from jaxckpt._storage.checksums import digest
 from jaxckpt._tree.classes import in_package, is_namedtuple
+from jaxckpt._tree.containers import is_pytree_node
 
 _LIBRARIES = (
     *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
@@ -173,7 +174,7 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f"[{key!r}]", item) for key, item in value.items())
     elif isinstance(value, list | tuple):
         yield from ((f"[{index}]", item) for index, item in enumerate(value))
-    elif nnx.is_graph_node(value) or jax.tree_util.is_tree_node(type(value)) or _is_own(value):
+    elif nnx.is_graph_node(value) or is_pytree_node(value) or _is_own(value):
         yield from ((f".{name}", item) for name, item in vars(value).items())
 
 

@@ -1,5 +1,6 @@
 """The `jaxckpt` command. Each subcommand is a module with `USAGE`, `define_flags` and `run`."""
 
+import io
 import itertools
 import os
 import sys
@@ -37,6 +38,9 @@ _FAILURE, _MISUSE, _INTERRUPTED = 1, 2, 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command, and returns its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A pipe's encoding, such as cp1252 on Windows, may lack characters that a save's names use.
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.simplefilter("always", UserWarning)
         warnings.showwarning = lambda message, *_: complain(f"warning: {message}")

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from jaxckpt._compat import paths
 from jaxckpt._errors import CheckpointError, CorruptError
 from jaxckpt._formats import kinds, npz, torch_file
 from jaxckpt._formats.msgpack_file import read_msgpack
@@ -87,7 +88,7 @@ def _shards(index: Location, weight_map: dict[str, str], options: Options) -> So
     with parsing(index, "index of shards"):
         shards = {}
         for name in dict.fromkeys(weight_map.values()):
-            if {"", ".."} & set(name.split("/")):
+            if not paths.stays_inside(name):
                 raise ValueError(f"the shard {name!r} lies outside its folder")
             if not (shard := index.parent / name).exists():
                 raise CorruptError(f"{shard} is missing, though {index.name} lists it.")

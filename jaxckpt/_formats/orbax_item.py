@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from jaxckpt._backends.orbax_calls import os_error, plain_path
+from jaxckpt._compat import paths
 from jaxckpt._errors import CheckpointError, CorruptError
 from jaxckpt._formats.lazy import lazy_array
 from jaxckpt._formats.msgpack_file import read_msgpack
@@ -121,7 +122,7 @@ class _Item:
         kind = self._types.get(name, {}).get("value_type")
         if kind == "string" or name in self._strings:
             return functools.reduce(lambda node, part: node[part], name.split("/"), self._strings)
-        if ".." in name.split("/") or name.startswith("/"):
+        if ".." in paths.with_slashes(name).split("/") or name.startswith("/"):
             raise ValueError(f"the array {name!r} lies outside the folder")
         shape, dtype = self._with_array(name, lambda store: (store.shape, store.dtype.numpy_dtype))
         read = functools.partial(self._with_array, name, _read)

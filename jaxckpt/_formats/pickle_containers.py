@@ -8,7 +8,7 @@ from jaxckpt._formats.pickle_arrays import only_as_a_part
 from jaxckpt._formats.pickle_parser import Call, Global
 from jaxckpt._formats.pickle_resolver import Resolver, Rule
 from jaxckpt._tree import classes
-from jaxckpt._tree.containers import new_variable
+from jaxckpt._tree.containers import stored_variable
 
 HAIKU_MAPPINGS = tuple(
     Global("haiku._src.data_structures", name) for name in ("FlatMapping", "FlatMap", "frozendict")
@@ -94,7 +94,7 @@ def _nnx_variable(cls: Any, resolve: Resolver, call: Call) -> Any:
     fields = resolve.fields(call.state)
     value = resolve(fields["_raw_value" if "_raw_value" in fields else "raw_value"])
     metadata = resolve.now(fields["_var_metadata"])
-    return new_variable(cls, value, {**metadata, "hijax": False, "ref": False})
+    return stored_variable(cls, value, {**metadata, "hijax": False, "ref": False})
 
 
 def optax_state_class(name: Global) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxckpt._compat import flax_versions
 from jaxckpt._models.model import Model, Purpose, is_instance
 from jaxckpt._tree import containers
 from jaxckpt._tree.nodes import Path
@@ -60,7 +61,7 @@ def arrays_of_type(node: Any, variable: str) -> list[Any]:
 
 def attributes(node: Any) -> list[tuple[Hashable, Any]]:
     """Returns the attributes of a graph node that are data, in the order of `nnx.state`."""
-    if jax.tree_util.is_tree_node(type(node)):
+    if containers.is_pytree_node(node):
         return [item for item in containers.children_of(node, "object") if item[0] != _BOOKKEEPING]
     return [
         (name, value)
@@ -104,19 +105,19 @@ def set_attributes(node: Any, values: Mapping[Hashable, Any]) -> None:
 def plain_variable(variable: Any) -> Any:
     """Returns a copy of a hijax variable as an ordinary one, which is a pytree."""
     metadata = {**variable.get_metadata(), "hijax": False}
-    return containers.new_variable(variable.var_type, variable.get_raw_value(), metadata)
+    return flax_versions.variable_type(variable).from_metadata(value_of(variable), metadata)
 
 
 def variable_like(variable: Any, value: Any) -> Any:
     """Returns a new variable with the class and metadata of `variable`."""
-    return containers.new_variable(variable.type, value, variable.get_metadata())
+    return flax_versions.variable_type(variable).from_metadata(value, dict(variable.get_metadata()))
 
 
 def value_of(variable: Any) -> Any:
     """Returns what a variable holds, without running its hooks."""
-    return variable.get_raw_value()
+    return flax_versions.raw_value(variable)
 
 
 def set_value(variable: Any, value: Any) -> None:
     """Sets what a variable holds, without running its hooks."""
-    variable.set_raw_value(value)
+    flax_versions.set_raw_value(variable, value)

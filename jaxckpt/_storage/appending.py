@@ -7,7 +7,6 @@ none, and pushes no training data out of it.
 import collections
 import contextlib
 import errno
-import fcntl
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -15,6 +14,7 @@ from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 
+from jaxckpt._compat import files
 from jaxckpt._tree.dtypes import HostArray, aligned_empty
 
 Write: TypeAlias = Callable[[Any], None]
@@ -24,7 +24,6 @@ _BUFFER = 8 << 20
 """`aligned_empty` starts this size on a huge page, which the kernel passes on in one piece."""
 _IN_FLIGHT = 3
 _WRITE_BACK = 8 << 20
-_O_DIRECT = getattr(os, "O_DIRECT", 0)
 
 
 def cached(file: BinaryIO) -> Write:
@@ -39,10 +38,8 @@ def cached(file: BinaryIO) -> Write:
             # The caller may hold the file open across calls, outside what names its errors.
             error.filename = file.name
             raise
-        if written - started >= _WRITE_BACK and hasattr(os, "posix_fadvise"):
-            # Linux answers this advice by starting to write the dirty pages, which stay cached.
-            with contextlib.suppress(OSError):
-                os.posix_fadvise(file.fileno(), started, written - started, os.POSIX_FADV_DONTNEED)
+        if written - started >= _WRITE_BACK:
+            files.start_write_back(file.fileno(), started, written - started)
             started = written
 
     return write
@@ -51,9 +48,7 @@ def cached(file: BinaryIO) -> Write:
 @contextlib.contextmanager
 def for_size(file: BinaryIO, size: int) -> Iterator[Write]:
     """Yields the faster way to write about `size` bytes to an empty file. The caller syncs it."""
-    # FUSE and network mounts have no device of their own, and some take writes only in order.
-    is_on_a_disk = os.major(os.fstat(file.fileno()).st_dev) != 0
-    if size < _LEAST_DIRECT or not is_on_a_disk or not _turn_direct_on(file.fileno()):
+    if size < _LEAST_DIRECT or not files.start_direct_io(file.fileno()):
         yield cached(file)
         return
     writer = _DirectWriter(file.fileno())
@@ -62,18 +57,6 @@ def for_size(file: BinaryIO, size: int) -> Iterator[Write]:
         writer.finish()
     finally:
         writer.settle()
-
-
-def _turn_direct_on(descriptor: int) -> bool:
-    try:
-        fcntl.fcntl(descriptor, fcntl.F_SETFL, _O_DIRECT)
-    except OSError:
-        return False
-    return bool(_O_DIRECT)
-
-
-def _turn_direct_off(descriptor: int) -> None:
-    fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
 
 
 def _write_at(descriptor: int, data: HostArray, offset: int) -> None:
@@ -111,7 +94,7 @@ class _Transfer:
             if error.errno != errno.EINVAL:
                 raise
             # The file system took the flag and refuses the write, or a full disk cut it short.
-            _turn_direct_off(self._descriptor)
+            files.stop_direct_io(self._descriptor)
             _write_at(self._descriptor, self._buffer, self._offset)
         finally:
             os.close(self._descriptor)
@@ -149,7 +132,7 @@ class _DirectWriter:
         for transfer in self._transfers:
             transfer.result()
         # Direct I/O takes whole sectors only.
-        _turn_direct_off(self._descriptor)
+        files.stop_direct_io(self._descriptor)
         _write_at(self._descriptor, self._buffer[: self._filled], self._offset)
 
     def settle(self) -> None:

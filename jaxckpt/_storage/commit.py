@@ -19,12 +19,12 @@ import dataclasses
 import os
 import re
 import secrets
-import socket
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Literal, TypeAlias
 
+from jaxckpt._compat import processes
 from jaxckpt._storage import manifest
 from jaxckpt._storage.checksums import check_sizes, digest
 from jaxckpt._storage.location import ABANDONED_AFTER_SECONDS, ABSENT, Location
@@ -240,19 +240,16 @@ class Marker:
         """Whether another process on this machine has it."""
         if self.machine != _machine() or self.pid in (0, os.getpid()):
             return False
-        try:
-            os.kill(self.pid, 0)
-        except ProcessLookupError:
-            return False
-        except PermissionError:
-            pass
-        return True
+        return processes.is_running(self.pid)
 
     def is_abandoned(self) -> bool:
+        # This comes first, because a laptop's host name changes with its network.
+        if self.file.name in _markers_in_use:
+            return False
         if self.pid and self.machine != _machine():
             places = [self.file, *(self.folder / name for name, _ in self.folder.walk())]
             return time.time() - max(place.modified() for place in places) > ABANDONED_AFTER_SECONDS
-        return self.file.name not in _markers_in_use and not self.is_running_elsewhere()
+        return not self.is_running_elsewhere()
 
 
 def mark(folder: Location, *, ownerless: bool = False) -> Marker:
@@ -318,9 +315,4 @@ def sweep(root: Location, only: Collection[Location] | None = None) -> None:
 
 
 def _machine() -> str:
-    """Names the space in which process ids mean the same: one host, one boot, one container."""
-    parts = [socket.gethostname()]
-    with contextlib.suppress(*ABSENT, PermissionError):
-        parts.append(Location("/proc/sys/kernel/random/boot_id").read_bytes().decode())
-        parts.append(os.readlink("/proc/self/ns/pid"))
-    return digest("\n".join(parts).encode())
+    return digest(processes.pid_namespace().encode())

@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, BinaryIO, ClassVar, TypeAlias, TypeVar
 
+from jaxckpt._compat import files, paths
 from jaxckpt._errors import CheckpointError
 from jaxckpt._storage import appending
 
@@ -26,8 +27,6 @@ ABSENT = (FileNotFoundError, NotADirectoryError)
 ABANDONED_AFTER_SECONDS = 3600
 
 _WRITE_BUFFER = 1 << 20
-_MAX_BUFFERS_A_READ = 1024
-_CANNOT_SYNC_FOLDERS = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,12 +42,13 @@ class Location:
         if not isinstance(path, str | os.PathLike):
             raise CheckpointError(f"A path must be a str or a Path, not {path!r}.")
         text = os.path.expanduser(os.fsdecode(path))
-        text = text.removeprefix("file://")
+        if text.startswith("file://"):
+            text = paths.from_file_url(text)
         if re.match(r"([A-Za-z]\w+::)*[A-Za-z][\w+.-]+://", text):
             from jaxckpt._storage.remote import Remote
 
             return Remote.at(text)
-        if re.match(r"(s3|gs|gcs):/", text):
+        if re.match(r"(s3|gs|gcs):/", paths.with_slashes(text)):
             raise CheckpointError(
                 f"{text} looks like a URL that has lost a slash, as in a pathlib.Path. Give a str."
             )
@@ -74,6 +74,11 @@ class Location:
     def resolved(self) -> "Location":
         """Returns the one spelling that all paths to this place share."""
         return Location(os.path.realpath(self.path))
+
+    def is_within(self, folder: "Location") -> bool:
+        """Whether this is `folder`, or lies below it. On any system, case is ignored."""
+        own, other = (paths.with_slashes(p.resolved().path).rstrip("/") for p in (self, folder))
+        return f"{own}/".casefold().startswith(f"{other}/".casefold())
 
     def _stat(self) -> os.stat_result | None:
         # Unlike `os.path.exists`, this does not take "permission denied" for "not there".
@@ -164,7 +169,7 @@ class Location:
         with _named_errors(self), open(self.path, "xb", buffering=_WRITE_BUFFER) as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            files.sync(file.fileno())
 
     @contextlib.contextmanager
     def replace(self) -> Iterator[Callable[[Buffer], None]]:
@@ -182,7 +187,7 @@ class Location:
         try:
             with partial.create() as write:
                 yield write
-            os.replace(partial.path, self.path)
+            files.replace(partial.path, self.path)
         except BaseException as error:
             with contextlib.suppress(OSError):
                 partial.remove()
@@ -201,7 +206,9 @@ class Location:
         """Creates this folder and any above it, durably."""
         if self.is_folder():
             return
-        self.parent.make_folder()
+        # A drive that is not there, such as Z: on Windows, is its own parent.
+        if self.parent != self:
+            self.parent.make_folder()
         try:
             os.mkdir(self.path)
         except FileExistsError:
@@ -212,16 +219,7 @@ class Location:
     def sync(self) -> bool:
         """Makes a file's bytes, or a folder's list of names, durable. Returns whether it could."""
         with _named_errors(self):
-            descriptor = os.open(self.path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            except OSError as error:
-                if not (error.errno in _CANNOT_SYNC_FOLDERS and self.is_folder()):
-                    raise
-                return False
-            finally:
-                os.close(descriptor)
-        return True
+            return files.sync_path(self.path)
 
     def remove(self) -> None:
         """Deletes this file, or this folder with all in it, if it is there."""
@@ -254,8 +252,8 @@ class Reader:
         pending = [buffer for buffer in reversed(buffers) if buffer.nbytes]
         with _named_errors(self.location):
             while pending:
-                batch = pending[: -_MAX_BUFFERS_A_READ - 1 : -1]
-                if not (got := os.preadv(self.stream.fileno(), batch, offset)):
+                batch = pending[: -files.MAX_BUFFERS_PER_READ - 1 : -1]
+                if not (got := files.read_at(self.stream, batch, offset)):
                     return False
                 offset += got
                 while pending and got >= pending[-1].nbytes:

@@ -11,6 +11,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from jaxckpt._compat import paths
 from jaxckpt._errors import BAD_DATA, CheckpointError, CorruptError
 from jaxckpt._storage.checksums import BLOCK, FileSum, digest
 from jaxckpt._storage.location import ABSENT, Location
@@ -98,7 +99,8 @@ class Manifest:
             data = json.loads(self._rest.removeprefix(_CONTENTS).removesuffix(b"}\n"))
             files = {name: FileSum(**file) for name, file in data["files"].items()}
             for name, file in files.items():
-                is_inside = not {"", ".", ".."} & set(name.split("/")) and name.isprintable()
+                is_inside = paths.stays_inside(name) and "." not in name.split("/")
+                is_inside &= name.isprintable()
                 is_sized = type(file.size) is int and isinstance(file.blocks, list)
                 if not is_inside or not is_sized or len(file.blocks) != -(-file.size // BLOCK):
                     raise ValueError(f"bad entry for the file {name!r}")

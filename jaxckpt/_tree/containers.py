@@ -2,13 +2,14 @@
 
 import collections
 import copy
-import functools
+import itertools
 from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxckpt._compat import flax_versions
 from jaxckpt._tree import classes
 from jaxckpt._tree.constants import decode_constant, encode_constant, is_encodable
 from jaxckpt._tree.nodes import Branch, BranchKind
@@ -25,8 +26,14 @@ _FLAX: dict[str, BranchKind] = {"FrozenDict": "frozen", "State": "state", "Varia
 _SPARSE_FLAGS = ("indices_sorted", "unique_indices", "_rows_sorted", "_cols_sorted")
 
 
-def container_kind(cls: type) -> BranchKind | None:
-    """Returns what kind of container `cls` is, or None for a leaf."""
+def is_pytree_node(value: Any) -> bool:
+    """Whether JAX takes `value` for a container. Its flatten function is not called."""
+    return not jax.tree_util.all_leaves([value])
+
+
+def container_kind(value: Any) -> BranchKind | None:
+    """Returns what kind of container `value` is, or None for a leaf."""
+    cls = type(value)
     if cls in _BUILT_IN:
         return _BUILT_IN[cls]
     if classes.is_namedtuple(cls):
@@ -34,11 +41,11 @@ def container_kind(cls: type) -> BranchKind | None:
     for base in cls.__mro__:
         if base.__name__ in _FLAX and classes.in_package(base.__module__, "flax"):
             return _FLAX[base.__name__]
-    if issubclass(cls, Mapping) and (_is_flat_map(cls) or not jax.tree_util.is_tree_node(cls)):
+    if issubclass(cls, Mapping) and (_is_flat_map(cls) or not is_pytree_node(value)):
         return "dict"
     if cls is collections.defaultdict:
         return "dict"
-    return "object" if jax.tree_util.is_tree_node(cls) else None
+    return "object" if is_pytree_node(value) else None
 
 
 def _is_flat_map(cls: type) -> bool:
@@ -59,8 +66,10 @@ def children_of(container: Any, kind: BranchKind) -> list[tuple[Hashable, Any]]:
             return list(container.items())
         case "state":
             return list(container.raw_mapping.items())
-    keyed, _ = jax.tree_util.flatten_one_level_with_keys(container)
-    return [(_plain_key(key), child) for key, child in keyed]
+    # Every node after the first is a leaf, even the container itself if it is its own child.
+    visits = itertools.count()
+    keyed = jax.tree.leaves_with_path(container, is_leaf=lambda _: next(visits) > 0)
+    return [(_plain_key(key), child) for (key,), child in keyed]
 
 
 def _plain_key(entry: Any) -> Any:
@@ -126,18 +135,13 @@ def build(branch: Branch, children: dict[Hashable, Any]) -> Any:
         case "variable":
             cls = classes.variable_class(details["module"], details["name"], details["base"])
             metadata = {name: decode_constant(data) for name, data in details["metadata"].items()}
-            return new_variable(cls, children["value"], metadata)
+            return stored_variable(cls, children["value"], metadata)
     return children
 
 
-def new_variable(cls: Any, value: Any, metadata: Mapping[str, Any]) -> Any:
+def stored_variable(cls: Any, value: Any, metadata: Mapping[str, Any]) -> Any:
     """Returns an NNX variable without running its constructor, which may shard or alter `value`."""
-    return cls.from_metadata(value, {**_default_metadata(), **metadata})
-
-
-@functools.cache
-def _default_metadata() -> dict[str, Any]:
-    return dict(classes.nnx_variables()["Variable"](0).get_metadata())
+    return cls.from_metadata(value, flax_versions.installed_metadata(metadata))
 
 
 def _build_like(like: Any, kind: BranchKind, children: dict[Hashable, Any]) -> Any:

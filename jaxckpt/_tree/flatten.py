@@ -72,7 +72,7 @@ class Walk:
                 f"{self.where}: the tree is nested over {MAX_DEPTH} deep, or contains itself, "
                 f"under {path_name(path[:4])}."
             )
-        kind = containers.container_kind(type(value))
+        kind = containers.container_kind(value)
         if kind is None:
             return self.other(value, path, depth, _why_not(value))
         return self.container(value, kind, path, depth)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
+from jaxckpt._compat import jax_versions
 from jaxckpt._errors import CheckpointError
 from jaxckpt._tree.nodes import Array, Node, arrays
 from jaxckpt._tree.shards import Box, box_of, whole_box
@@ -117,8 +118,8 @@ def _concrete(sharding: Any) -> Any:
     if not isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
         return sharding
     # `jax.eval_shape` gives these. They name no devices, so the mesh in force supplies them.
-    mesh = jax.sharding.get_mesh()
-    if not mesh.empty:
+    mesh = jax_versions.current_mesh()
+    if mesh is not None:
         return NamedSharding(mesh, sharding.spec, memory_kind=sharding.memory_kind)
     if sharding.memory_kind in (None, "device"):
         return None

@@ -27,6 +27,7 @@ class PickleWriter(_PickleFile):
 
     def write(self, values: Any) -> None:
         """Replaces the file with a pickle of `values`, durably and all or nothing."""
+        self._store.check_writable()
         self._file.parent.make_folder()
         try:
             with self._file.replace() as write:

@@ -1,6 +1,7 @@
 """Where a run's predictions lie, and which of them a name and a step mean."""
 
 import dataclasses
+import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +9,7 @@ from jaxckpt._checkpoint.info import from_record
 from jaxckpt._checkpoint.run import missing_path
 from jaxckpt._checkpoint.sources import existing
 from jaxckpt._checkpoint.state import whole_number
+from jaxckpt._compat import paths
 from jaxckpt._errors import CheckpointError, CorruptError, NotFoundError, choices, some, warn
 from jaxckpt._storage import commit, drafts, manifest
 from jaxckpt._storage.commit import PREDICTIONS, Commit
@@ -24,11 +26,14 @@ class Store:
 
     @staticmethod
     def of(path: PathLike, name: str, step: Any = None) -> "Store":
-        if not isinstance(name, str) or {"", ".."} & set(name.split("/")) or "\0" in name:
+        run = Location.of(path)
+        if isinstance(name, str) and run.is_local and (cause := paths.why_reserved(f"{name}.pkl")):
+            raise CheckpointError(f"{name!r} cannot name predictions in {path}: {cause}.")
+        if not isinstance(name, str) or not paths.stays_inside(name) or "\0" in name:
             raise CheckpointError(f"{name!r} is not the name of a file within {path}.")
         if step is not None and whole_number(step) is None:
             raise CheckpointError(f"step must be an integer, not {step!r}.")
-        return Store(Location.of(path), name, None if step is None else whole_number(step))
+        return Store(run, name, None if step is None else whole_number(step))
 
     def __str__(self) -> str:
         return f"{self.run / self.name}{'' if self.step is None else f' (step {self.step})'}"
@@ -40,6 +45,24 @@ class Store:
     @property
     def pickle(self) -> Location:
         return self.run / f"{self.name}.pkl"
+
+    def check_writable(self) -> None:
+        """Refuses a name that this file system takes for another that is stored already.
+
+        macOS and Windows ignore case, so writing `"Test"` would replace the results of `"test"`.
+        """
+        for suffix in (PREDICTIONS, ".pkl") if self.run.is_local else ():
+            if not (self.run / f"{self.name}{suffix}").exists():
+                continue
+            folder = self.run
+            for part in paths.with_slashes(f"{self.name}{suffix}").split("/"):
+                if other := _other_spelling(part, folder.names()):
+                    raise CheckpointError(
+                        f"Writing {self.name!r} would replace the predictions in {folder / other}, "
+                        "because this file system ignores case. Use that spelling to replace "
+                        "them, or choose another name."
+                    )
+                folder /= part
 
     def results(self) -> list[Commit]:
         """Returns those of this step, oldest first."""
@@ -82,13 +105,22 @@ class Store:
         return NotFoundError(f"{self.run} has no {sought}.{advice}")
 
 
+def _other_spelling(name: str, listed: list[str]) -> str | None:
+    """Returns the listed name that differs from `name` only in case, if `name` is not listed."""
+    # Some of Apple's file systems list an accent apart from its letter.
+    name, *others = (unicodedata.normalize("NFC", text) for text in (name, *listed))
+    if name in others:
+        return None
+    return next((other for other in others if other.casefold() == name.casefold()), None)
+
+
 def step_of(found: Commit) -> int | None:
     return found.number if found.unit == "step" else None
 
 
 def _names(run: Location) -> list[str]:
-    paths = [root.path.removeprefix(run.path).lstrip("/") for root in commit.prediction_roots(run)]
-    return [path.removesuffix(PREDICTIONS) for path in paths]
+    below = [root.path.removeprefix(run.path) for root in commit.prediction_roots(run)]
+    return [paths.with_slashes(path).lstrip("/").removesuffix(PREDICTIONS) for path in below]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -56,6 +56,7 @@ class PredictionWriter:
         timeout: float = TIMEOUT,
     ) -> None:
         self._store = Store.of(path, name, step)
+        self._store.check_writable()
         if metadata is not None and not is_mapping(metadata):
             raise CheckpointError(f"metadata must be a dict, not {metadata!r}.")
         self._expected = None if expected_rows is None else whole_number(expected_rows)

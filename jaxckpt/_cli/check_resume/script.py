@@ -1,11 +1,9 @@
 """Runs the script under test, and collects what `resume_probe` reports from inside it."""
 
-import contextlib
 import dataclasses
 import json
 import os
 import shutil
-import signal
 import subprocess
 import time
 from collections.abc import Callable, Sequence
@@ -13,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxckpt._checkpoint import resume_probe
+from jaxckpt._compat import processes
 
 _POLL_SECONDS = 0.02
 _LINES_OF_OUTPUT = 20
@@ -63,7 +62,7 @@ class Attempt:
 
 
 def _is_about(event: SaveEvent | str, run: str) -> bool:
-    return f"{event}/".startswith(f"{run}/") if isinstance(event, str) else event.run == run
+    return Path(event).is_relative_to(run) if isinstance(event, str) else event.run == run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,8 +104,7 @@ class Script:
             _watch(process, events, found)
         finally:
             # With its data workers, and with the shell that may have started it.
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
+            processes.kill_session(process.pid)
             process.wait()
         lines = output.read_text(errors="replace").splitlines()[-_LINES_OF_OUTPUT:]
         return Attempt(process.returncode, found, "\n".join(f"  {line:.300}" for line in lines))
