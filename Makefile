@@ -28,7 +28,7 @@ faults: $(VENV)/.has-test
 		$(BIN)/python faults/fuzz.py $$parser -max_total_time=600 || exit; \
 	done
 
-bench: $(VENV)/.has-examples $(VENV)/.has-analysis
+bench: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/checkpoints.py $(ARGS)
 
 bench-limits: $(VENV)/.has-examples

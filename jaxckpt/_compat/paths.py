@@ -10,6 +10,14 @@ def _is_windows() -> bool:
     return hasattr(sys, "getwindowsversion")
 
 
+def is_system_file(name: str) -> bool:
+    """Whether macOS or Windows makes files of this name, unasked, beside a user's own.
+
+    Where a drive or an archive cannot hold extended attributes, macOS puts `._x` beside each `x`.
+    """
+    return name.startswith("._") or name in (".DS_Store", "Thumbs.db", "desktop.ini")
+
+
 def with_slashes(path: str) -> str:
     """Returns the same path with `/` as its only separator. Windows also has the backslash."""
     return path.replace("\\", "/") if _is_windows() else path

@@ -121,9 +121,12 @@ class Location:
         return os.stat(self.path).st_mtime
 
     def names(self) -> list[str]:
-        """Returns the sorted names in this folder; none if there is no such folder."""
+        """Returns the sorted names in this folder; none if there is no such folder.
+
+        Files that macOS and Windows add, such as `.DS_Store`, are left out.
+        """
         try:
-            return sorted(os.listdir(self.path))
+            return sorted(name for name in os.listdir(self.path) if not paths.is_system_file(name))
         except OSError as error:
             if _leads_nowhere(error):
                 return []

@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, ClassVar, TypeVar
 
+from jaxckpt._compat import paths
 from jaxckpt._errors import CheckpointError
 from jaxckpt._storage.location import ABSENT, Buffer, Location, Reader
 from jaxckpt._storage.server import Server
@@ -114,7 +115,7 @@ class Remote(Location):
             return {name[len(start) :] for name in found if name.startswith(start)}
 
         try:
-            return sorted(self._call(names))
+            return sorted(name for name in self._call(names) if not paths.is_system_file(name))
         except ABSENT:
             return []
 
