@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-without-torch lint format faults
+.PHONY: demo test test-without-torch test-colab lint format faults
 .PHONY: bench bench-limits bench-resume bench-sharded bench-torch bench-convert bench-predictions zoo
 
 demo: $(VENV)/.has-examples
@@ -10,6 +10,9 @@ demo: $(VENV)/.has-examples
 
 test test-without-torch: %: $(VENV)/.has-%
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+
+test-colab:
+	PIP_CONSTRAINT=colab/constraints.txt $(MAKE) test-without-torch VENV=$(VENV)-colab
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
@@ -31,13 +34,13 @@ faults: $(VENV)/.has-test
 bench: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/checkpoints.py $(ARGS)
 
-bench-limits: $(VENV)/.has-examples
+bench-limits: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/limits.py $(ARGS)
 
 bench-resume: $(VENV)/.has-examples
 	$(BIN)/python benchmarks/resume.py $(ARGS)
 
-bench-sharded: $(VENV)/.has-examples
+bench-sharded: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/sharded.py $(ARGS)
 
 bench-torch: $(VENV)/.has-test

@@ -14,13 +14,23 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 pytest.register_assert_rewrite("cluster", "helpers")
 
-if not importlib.util.find_spec("torch"):
-    collect_ignore_glob = ["test_convert_*.py"]
+HAS_TORCH = importlib.util.find_spec("torch") is not None
+TORCH_FILES = ["test_convert_*.py", "test_torch_files.py"]
+collect_ignore_glob = [] if HAS_TORCH else TORCH_FILES
+
+
+def pytest_collection_modifyitems(items):
+    """Gives every test that needs torch the mark `torch`, and skips those if it is missing."""
+    for item in items:
+        if "torch" in item.fixturenames or any(map(item.path.match, TORCH_FILES)):
+            item.add_marker("torch")
+        if item.get_closest_marker("torch") and not HAS_TORCH:
+            item.add_marker(pytest.mark.skip(reason="needs torch"))
 
 
 @pytest.fixture
 def torch():
-    return pytest.importorskip("torch")
+    return importlib.import_module("torch")
 
 
 @pytest.fixture(params=["pickle", "orbax"], scope="session")

@@ -7,6 +7,9 @@ from flax import nnx
 
 X = jnp.arange(8.0).reshape(4, 2)
 
+# Flax 0.11 finds layers in a plain list. Flax 0.12 wants its own class.
+layer_list = getattr(nnx, "List", list)
+
 
 class Tied(nnx.Module):
     """Has a weight under two names, dropout, batch statistics and an array that is no variable."""

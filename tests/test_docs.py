@@ -1,6 +1,5 @@
 """The examples in the docs run, the links lead somewhere, and the API reference is the code's."""
 
-import importlib.util
 import inspect
 import os
 import re
@@ -56,13 +55,24 @@ def examples(name, language="python"):
     return re.findall(rf"```{language}\n(.*?)```", PAGES[name].read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("name", [name for name in PAGES if examples(name)])
-def test_examples_run_and_print_what_they_should(name, tmp_path):
-    blocks = list(zip(examples(name), ENDINGS[name], strict=True))
-    if not importlib.util.find_spec("torch"):
-        blocks = [block for block in blocks if not re.search(r"\btorch\.", block[0])]
-    if not blocks:
-        pytest.skip("these need torch")
+def needs_torch(example):
+    return bool(re.search(r"\btorch\.", example))
+
+
+def pages_with_examples():
+    """A page runs whole if it needs torch, and also without the examples that do."""
+    for name in PAGES:
+        needs = [needs_torch(example) for example in examples(name)]
+        if any(needs):
+            yield pytest.param(name, True, marks=pytest.mark.torch)
+        if not all(needs):
+            yield name, False
+
+
+@pytest.mark.parametrize("name, with_torch", list(pages_with_examples()))
+def test_examples_run_and_print_what_they_should(name, with_torch, tmp_path):
+    blocks = zip(examples(name), ENDINGS[name], strict=True)
+    blocks = [block for block in blocks if with_torch or not needs_torch(block[0])]
     code = GIVEN.get(name, "") + "".join(f"\n{block}print('---')" for block, _ in blocks)
     outputs = python(code, cwd=tmp_path).stdout.split("---\n")[:-1]
     for output, (_, ending) in zip(outputs, blocks, strict=True):

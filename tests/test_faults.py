@@ -26,10 +26,10 @@ def test_kills_and_damage_that_beat_plain_pickle_do_not_beat_jaxckpt():
     assert "WRONG" in report
 
 
-@pytest.mark.parametrize("parser", ["manifest", "pickle", "torch"])
+@pytest.mark.parametrize(
+    "parser", ["manifest", "pickle", pytest.param("torch", marks=pytest.mark.torch)]
+)
 def test_fuzzed_parser_raises_only_jaxckpts_errors(parser, tmp_path):
     pytest.importorskip("atheris")
-    if parser == "torch":
-        pytest.importorskip("torch")
     log = campaign("fuzz.py", parser, "-seed=1", "-runs=400", cwd=tmp_path).stderr
     assert "Done 400 runs" in log

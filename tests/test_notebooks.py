@@ -9,6 +9,8 @@ from helpers import ROOT
 
 import jaxckpt
 
+pytestmark = pytest.mark.notebook
+
 
 def shown(name, folder):
     """Returns all the text that a notebook gives, and how many pictures."""
@@ -19,6 +21,12 @@ def shown(name, folder):
     data = [output.get("data", {}) for output in outputs]
     texts = [output.get("text", "") for output in outputs] + [d.get("text/html", "") for d in data]
     return "".join(texts), sum("image/png" in item for item in data)
+
+
+def test_notebooks_share_the_first_cell_that_ci_installs_with():
+    books = [nbformat.read(path, as_version=4) for path in (ROOT / "colab").glob("*.ipynb")]
+    first = [next(c.source for c in book.cells if c.cell_type == "code") for book in books]
+    assert len(first) > 1 and len(set(first)) == 1
 
 
 def test_train_and_resume(tmp_path):

@@ -62,7 +62,8 @@ def save_orbax(path):
 
 
 def torch_state():
-    torch = pytest.importorskip("torch")
+    import torch
+
     names = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
     flat = flatten_dict(OLD).items()
     return {
@@ -71,11 +72,15 @@ def torch_state():
 
 
 def save_torch(path):
-    pytest.importorskip("torch").save({"model": torch_state(), "epoch": 3}, path)
+    import torch
+
+    torch.save({"model": torch_state(), "epoch": 3}, path)
 
 
 def save_torch_safetensors(path):
-    pytest.importorskip("safetensors.torch").save_file(torch_state(), path)
+    import safetensors.torch
+
+    safetensors.torch.save_file(torch_state(), path)
 
 
 def save_npz(path):
@@ -99,7 +104,9 @@ WRITERS = {
 }
 
 
-@pytest.mark.parametrize("kind", WRITERS)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(k, marks=pytest.mark.torch) if "torch" in k else k for k in WRITERS]
+)
 def test_new_head_from_any_source(kind, run):
     WRITERS[kind](run)
     with pytest.raises(jaxckpt.MismatchError, match=r"(?s)params/head/kernel +mismatched.*skip="):

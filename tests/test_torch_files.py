@@ -14,13 +14,12 @@ import zipfile
 import ml_dtypes
 import numpy as np
 import pytest
+import safetensors.torch as safetensors_torch
+import torch
 from helpers import assert_same, flip, python_command
 
 import jaxckpt
 from jaxckpt._cli import main
-
-torch = pytest.importorskip("torch")
-safetensors_torch = pytest.importorskip("safetensors.torch")
 
 SERVE = """
     import pickle, jaxckpt

@@ -1,0 +1,52 @@
+"""What one version of JAX and Flax saved restores under another.
+
+CI runs this on Colab's versions and on the newest, and each has a sample, so both directions run.
+"""
+
+import jax
+import numpy as np
+import pytest
+import versions
+from flax import nnx
+from helpers import assert_same
+from versions import SAVED_SEED, as_nnx_states, with_modules
+
+import jaxckpt
+
+
+@pytest.fixture(params=sorted(versions.SAMPLES.iterdir()), ids=lambda path: path.name)
+def sample(request):
+    return request.param
+
+
+@pytest.mark.parametrize("saved_as", ["modules", "states"])
+def test_modules_restore_in_place(sample, backend, saved_as):
+    ckpt = jaxckpt.Checkpoint(sample / f"{saved_as}-{backend}")
+    ckpt.state = with_modules(5)
+    model = ckpt.state.params
+    assert ckpt.restore().params is model
+    assert_same(as_nnx_states(ckpt.state), as_nnx_states(with_modules(SAVED_SEED)))
+
+
+@pytest.mark.parametrize("saved_as", ["modules", "states"])
+def test_nnx_states_restore_from_a_template(sample, backend, saved_as):
+    ckpt = jaxckpt.Checkpoint(sample / f"{saved_as}-{backend}")
+    ckpt.state = as_nnx_states(with_modules(5))
+    assert_same(ckpt.restore(), as_nnx_states(with_modules(SAVED_SEED)))
+
+
+def test_nnx_states_restore_without_a_template_as_the_installed_flax_makes_them(sample, backend):
+    restored = jaxckpt.Checkpoint(sample / f"states-{backend}").restore()
+    assert_same(restored, as_nnx_states(with_modules(SAVED_SEED)))
+    kernel = nnx.get_partition_spec(restored.params)["head"]["layers"][1]["kernel"]
+    assert jax.tree.leaves(kernel) == [jax.P(None, "model")]
+
+
+def test_plain_pickle_of_an_nnx_state_loads(sample):
+    assert_same(jaxckpt.load(sample / "state.pkl"), nnx.state(with_modules(SAVED_SEED).params))
+
+
+def test_predictions_open(sample):
+    reader = jaxckpt.PredictionReader(sample, "eval")
+    for name, column in versions.predictions().items():
+        assert reader[name][:].tolist() == np.asarray(column).tolist()
