@@ -28,6 +28,19 @@ class Tied(nnx.Module):
         return self.second(self.dropout(self.norm(self.first(x)))) + self.shift
 
 
+def partitioned_linear(inputs):
+    """A layer whose kernel is divided by rows over the mesh axis "x"."""
+    spec = ("x", None)
+    kernel_init = nnx.with_partitioning(nnx.initializers.normal(), spec)
+    layer = nnx.Linear(inputs, 2, kernel_init=kernel_init, rngs=nnx.Rngs(0))
+    # Flax 0.12 shards a variable when it is made. Flax 0.11 leaves that to its user.
+    if "eager_sharding" not in layer.kernel.get_metadata():
+        is_explicit = jax.sharding.get_abstract_mesh().explicit_axes
+        place = jax.sharding.reshard if is_explicit else jax.lax.with_sharding_constraint
+        layer.kernel.value = place(layer.kernel.value, jax.P(*spec))
+    return layer
+
+
 def adam(model):
     return nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
 

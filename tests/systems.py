@@ -64,6 +64,8 @@ def become_windows():
 def _remove(module, names):
     for name in names.split():
         delattr(module, name)
+    if not hasattr(os, "sched_getaffinity"):
+        os.process_cpu_count = os.cpu_count
 
 
 def _is_called_by_jaxckpt():

@@ -40,7 +40,7 @@ def by_scikit_learn(logits, labels):
         "accuracy": metrics.accuracy_score(labels, p.argmax(1)),
         "top5_accuracy": metrics.top_k_accuracy_score(labels, p, k=5, labels=classes),
         "nll": metrics.log_loss(labels, p, labels=classes),
-        "brier": metrics.brier_score_loss(labels, p, labels=classes),
+        "brier": sum(metrics.brier_score_loss(labels == c, p[:, c]) for c in classes),
         "ece": np.average(np.abs(accuracy - confidence), weights=sizes[sizes > 0]),
     }
 

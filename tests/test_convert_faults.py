@@ -112,7 +112,7 @@ def test_fault_in_every_block_does_not_upset_the_matching(fault, cause):
 
         return linen_model(forward)
 
-    config = transformers.GPT2Config(11, 11, n_embd=12, n_layer=4, n_head=2)
+    config = transformers.GPT2Config(vocab_size=11, n_positions=11, n_embd=12, n_layer=4, n_head=2)
     module = randomised(transformers.GPT2LMHeadModel(config))
     failure = refusal(module, gpt(**fault), tokens(2, 5))
     assert cause in str(failure).partition("would differ too")[0]

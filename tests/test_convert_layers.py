@@ -92,14 +92,17 @@ def relu_cell(cls):
 
 
 def weight_normed(wrap, keep):
-    def flax(layer, cls, **options):
-        return cls(layer, **options) if keep else layer
+    def flax(layer, library, **options):
+        return library.WeightNorm(layer, **options) if keep else layer
+
+    def in_nnx():
+        return flax(nnx.Conv(4, 6, 3, padding="VALID", **R), nnx, **R)
 
     return Case(
         lambda: wrap(tnn.Conv1d(4, 6, 3)),
         normal(2, 6, 4),
-        lambda: flax(nn.Conv(6, 3, padding="VALID"), nn.WeightNorm),
-        lambda: flax(nnx.Conv(4, 6, 3, padding="VALID", **R), nnx.WeightNorm, **R),
+        lambda: flax(nn.Conv(6, 3, padding="VALID"), nn),
+        in_nnx if hasattr(nnx, "WeightNorm") or not keep else None,
         None if keep else lambda: hk.Conv1D(6, 3, padding="VALID"),
         images=True,
     )
@@ -221,7 +224,7 @@ CASES = {
     "weight_norm written out": Case(
         lambda: tnn.utils.parametrizations.weight_norm(tnn.Linear(8, 3)), SEQUENCE, OwnWeightNorm
     ),
-    "prelu": Case(tnn.PReLU, SEQUENCE, nn.PReLU, nnx.PReLU),
+    "prelu": Case(tnn.PReLU, SEQUENCE, nn.PReLU, getattr(nnx, "PReLU", None)),
 }
 
 
@@ -321,6 +324,7 @@ REFUSED = {
 }
 
 
+@pytest.mark.skipif(not hasattr(nnx, "WeightNorm"), reason="this Flax has no nnx.WeightNorm")
 def test_negative_gain_is_refused_for_nnxs_weight_norm():
     module, model, _ = models("kept weight_norm", "nnx")
     module.layer.parametrizations.weight.original0.data[0] *= -1

@@ -30,6 +30,7 @@ from flax import nnx
 from flax.core import FrozenDict
 from helpers import python
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from nets import layer_list
 from torch import nn as tnn
 
 import jaxckpt
@@ -164,7 +165,7 @@ def test_sequential_with_activations_converts_as_advised():
     module = randomised(
         tnn.Sequential(*[m for _ in range(3) for m in (tnn.Linear(6, 6), tnn.Tanh())])
     )
-    layers = nnx.List(nnx.Linear(6, 6, **R) for _ in range(3))
+    layers = layer_list(nnx.Linear(6, 6, **R) for _ in range(3))
 
     def forward(self, x):
         for layer in self.layers:

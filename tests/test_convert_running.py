@@ -270,7 +270,7 @@ def test_nnx_scan_from_an_abstract_module():
 
     class Stack(nnx.Module):
         def __init__(self):
-            self.layers = nnx.vmap(Layer)(nnx.Rngs(0).split(3))
+            self.layers = nnx.vmap(Layer)(nnx.Rngs(jax.random.split(jax.random.key(0), 3)))
 
         def __call__(self, x):
             @nnx.scan(in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)

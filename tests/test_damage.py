@@ -5,6 +5,7 @@ import pathlib
 import random
 import shutil
 
+import jax
 import numpy as np
 import pytest
 import xxhash
@@ -136,6 +137,23 @@ def test_newer_format_is_neither_skipped_nor_saved_over(run):
     for action in (ckpt.restore_or_save, ckpt.save):
         with pytest.raises(jaxckpt.CheckpointError, match="Upgrade jaxckpt"):
             action()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "advice"),
+    [
+        (b"threefry2x32", b"later2x32", "Upgrade JAX"),
+        (b"int64", b"float3_e1m1", "Upgrade ml_dtypes"),
+    ],
+)
+def test_type_from_newer_libraries_is_not_taken_for_damage(run, old, new, advice):
+    ckpt, state = save_steps(run, [1]), state_at(2)
+    state.extras["key"] = jax.random.key(0)
+    ckpt.save(state)
+    rewrite_manifest(folder := ckpt.history()[-1].path, old, new)
+    with pytest.raises(jaxckpt.CheckpointError, match=f"{folder} holds .*{advice}") as error:
+        jaxckpt.Checkpoint(run).restore_or_save()
+    assert not isinstance(error.value, jaxckpt.CorruptError)
 
 
 @pytest.mark.parametrize(

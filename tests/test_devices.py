@@ -51,7 +51,11 @@ def test_restore_keeps_the_memory_kind_of_an_abstract_template(run, backend):
 def test_pinned_host_array_may_be_donated_right_after_a_background_save(run, backend, place):
     sharding = shardings("pinned_host")[place]
     donate = jax.jit(lambda x: x, donate_argnums=0, out_shardings=sharding)
-    ckpt, array = Checkpoint(run, backend=backend), donate(jax.device_put(VALUES, sharding))
+    try:
+        array = donate(jax.device_put(VALUES, sharding))
+    except jax.errors.JaxRuntimeError:
+        pytest.skip("on the CPU, this JAX cannot put a result in pinned host memory")
+    ckpt = Checkpoint(run, backend=backend)
     ckpt.save(State(array), wait=False)
     donate(array).block_until_ready()
     restored = ckpt.restore().params

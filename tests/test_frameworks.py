@@ -10,6 +10,7 @@ import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
 from helpers import assert_same
+from nets import layer_list
 
 import jaxckpt
 
@@ -66,7 +67,7 @@ class Counter(nnx.Variable):
 class Net(nnx.Module):
     def __init__(self, seed):
         rngs = nnx.Rngs(seed)
-        self.layers = nnx.List([nnx.Linear(2, 2, rngs=rngs) for _ in range(2)])
+        self.layers = layer_list([nnx.Linear(2, 2, rngs=rngs) for _ in range(2)])
         self.norm = nnx.BatchNorm(2, rngs=rngs)
         self.dropout = nnx.Dropout(0.5, rngs=rngs)
         self.calls = Counter(jnp.zeros(()), note=("a", None))

@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
 from helpers import assert_same, opened
-from nets import Tied, adam, train_step, values
+from nets import Tied, adam, partitioned_linear, train_step, values
 
 import jaxckpt
 from jaxckpt import Checkpoint, State
@@ -67,8 +67,7 @@ def test_resume_has_the_shardings_of_a_fresh_start(run, backend, axis):
 
     def init():
         params = {"w": place(jnp.ones((4, 6)), jax.P(None, "x")), "b": jnp.ones(6)}
-        kernel_init = nnx.with_partitioning(nnx.initializers.normal(), ("x", None))
-        layer = nnx.Linear(4, 2, kernel_init=kernel_init, rngs=nnx.Rngs(0))
+        layer = partitioned_linear(4)
         return State(params, layer, optax.adam(0.1).init(params), step=0)
 
     with jax.set_mesh(mesh):

@@ -12,10 +12,11 @@ import numpy as np
 import pytest
 from flax import nnx
 from helpers import DATA, assert_same, opened, python
-from nets import Tied, X, adam, train_step, values
+from nets import Tied, X, adam, layer_list, train_step, values
 
 import jaxckpt
 from jaxckpt import Checkpoint, MismatchError, State
+from jaxckpt._compat.flax_versions import raw_value
 
 
 def test_nnx_loop_resumed_twice_ends_as_one_left_alone(tmp_path, backend):
@@ -67,7 +68,7 @@ def test_state_and_abstract_module_are_templates_that_never_change(run):
     assert_same(values(model), values(Tied(1)))
     assert_same(values(state.extras["ema"]), values(Tied(2)))
     state = opened(run, params=abstract, extras={"ema": abstract}).restore()
-    assert isinstance(abstract.first.kernel.get_value(), jax.ShapeDtypeStruct)
+    assert isinstance(raw_value(abstract.first.kernel), jax.ShapeDtypeStruct)
     assert_same(values(state.extras["ema"]), values(Tied(2)))
     assert_same(state.params(X), Tied(0)(X))
 
@@ -95,9 +96,11 @@ class Odd(nnx.Module):
     def __init__(self, seed):
         rngs = nnx.Rngs(seed)
         self.block = nnx.Linear(2, 2, rngs=rngs)
-        self.layers = nnx.List([nnx.relu, self.block, nnx.Linear(2, 2, rngs=rngs)])
+        self.layers = layer_list([nnx.relu, self.block, nnx.Linear(2, 2, rngs=rngs)])
         self.layers[2].owner = self
-        weight = nnx.Param(jnp.full(2, seed), ref=True)
+        value = jnp.full(2, seed)
+        has_ref_option = "ref" in nnx.Param(0).get_metadata()
+        weight = nnx.Param(value, ref=True) if has_ref_option else nnx.Param(jax.new_ref(value))
         self.table = nnx.data({"z": weight, "a": weight, "n": seed, "f": nnx.gelu})
         self.rngs = rngs
 
@@ -116,9 +119,9 @@ def test_any_graph_comes_back_with_its_sharing(run, backend):
     Checkpoint(run, backend=backend).save(state(3))
     ckpt = Checkpoint(run)
     ckpt.state = state(4)
-    before, ref = ckpt.state.params, ckpt.state.params.table["a"].get_raw_value()
+    before, ref = ckpt.state.params, raw_value(ckpt.state.params.table["a"])
     copy = jaxckpt.load(run, state(5))
-    assert ckpt.restore().params is before and before.table["a"].get_raw_value() is ref
+    assert ckpt.restore().params is before and raw_value(before.table["a"]) is ref
     for restored in (copy, ckpt.state):
         odd = restored.params
         assert odd.layers[1] is odd.block and odd.layers[2].owner is odd
@@ -129,6 +132,7 @@ def test_any_graph_comes_back_with_its_sharing(run, backend):
         assert_same(values(restored.extras["old"]), values(NoPytree(3)))
 
 
+@pytest.mark.skipif(not hasattr(nnx, "var_defaults"), reason="this Flax has no hijax variables")
 def test_hijax_variable_is_saved_and_not_taken_for_a_function(run):
     def model(seed):
         with nnx.var_defaults(hijax=True):

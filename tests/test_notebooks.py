@@ -9,8 +9,6 @@ from helpers import ROOT
 
 import jaxckpt
 
-pytestmark = pytest.mark.notebook
-
 
 def shown(name, folder):
     """Returns all the text that a notebook gives, and how many pictures."""

@@ -258,13 +258,11 @@ def test_processes_whose_loops_all_fail_after_a_signal_save_together(tmp_path):
 
 def test_each_process_resumes_its_own_live_objects_and_all_curate_together(tmp_path):
     code = """
-        import random, jax.numpy as jnp
-        from flax import nnx
+        import random, nets, jax.numpy as jnp
         mesh = cluster.mesh_of(4, 1)
 
         def init():
-            spread = nnx.with_partitioning(nnx.initializers.normal(), ("x", None))
-            return jaxckpt.State(nnx.Linear(8, 2, kernel_init=spread, rngs=nnx.Rngs(0)), step=0)
+            return jaxckpt.State(nets.partitioned_linear(8), step=0)
 
         def resumed(**options):
             ckpt = jaxckpt.Checkpoint(args[0], **options)

@@ -41,8 +41,8 @@ def test_version_1_run_opens_and_goes_on(run, backend):
 
 
 def sample_with_live_objects(seed):
-    model = nnx.Dict(first=nnx.Param(jnp.full(2, seed)))
-    model.second = model.first
+    model = nnx.Module()
+    model.first = model.second = nnx.Param(jnp.full(2, seed))
     extras = {"rng": np.random.default_rng(seed), "names": np.array(["a", str(seed)], object)}
     extras |= {"losses": [np.float32(n + seed) for n in range(100)], "order": [seed] * 100}
     return jaxckpt.State(model, step=seed, extras=extras)

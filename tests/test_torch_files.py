@@ -438,6 +438,7 @@ def test_command_shows_and_exports_a_torch_file(read, save, tmp_path, capsys):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")
 def test_distributed_checkpoint_is_refused_rather_than_taken_for_its_last_tensor(run):
     from torch.distributed import checkpoint
     from torch.distributed.checkpoint import format_utils

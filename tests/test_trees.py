@@ -86,7 +86,10 @@ def test_arrays_that_span_checksum_blocks_come_back(run, backend):
     assert_same(jaxckpt.load(run), tree)
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.bool_, jnp.uint1])
+NARROWEST = getattr(jnp, "uint1", jnp.uint2)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.bool_, NARROWEST])
 def test_thousands_of_like_arrays_come_back_whatever_debugging_is_on(run, dtype):
     """So many take a way of their own to the device."""
     rng = np.random.default_rng(0)
@@ -105,7 +108,7 @@ def test_thousands_of_like_arrays_come_back_whatever_debugging_is_on(run, dtype)
 
 def test_64_bit_arrays_return_as_numpy_when_x64_is_off(run, backend):
     expected = np.array([1 + 2**-40])
-    with jax.enable_x64():
+    with (getattr(jax, "enable_x64", None) or jax.experimental.enable_x64)():
         jaxckpt.save(run, jnp.asarray(expected), backend=backend)
         assert_same(jaxckpt.load(run), jnp.asarray(expected))
     assert_same(jaxckpt.load(run), expected)

@@ -29,6 +29,12 @@ def read(tmp_path):
     return read
 
 
+def keys():
+    yield from (jax.random.key(1, impl=impl) for impl in ("threefry2x32", "unsafe_rbg"))
+    with contextlib.suppress(ValueError):  # Colab's JAX lacks this one.
+        yield jax.random.key(1, impl="philox4x32")
+
+
 def everything():
     cube = np.arange(240.0).reshape(4, 6, 10)
     return {
@@ -39,9 +45,7 @@ def everything():
         "dtypes": [np.array(["é", "ab"]), np.array([True]), np.array(["2020"], "M8[D]")],
         "scalars": {np.int64(1): np.float32(2), "s": np.str_("a"), "d": np.dtype("f2")},
         "jax": [jnp.ones(100), jnp.ones(2, jnp.bfloat16), jnp.asarray(1.0)],
-        "keys": [
-            jax.random.key(1, impl=impl) for impl in ("threefry2x32", "unsafe_rbg", "philox4x32")
-        ],
+        "keys": list(keys()),
         "mappings": [collections.OrderedDict(b=1, a=2), collections.defaultdict(list, a=[1])],
         "flax": [FrozenDict(a={"b": jnp.ones(1)}), nnx.State({"w": nnx.Param(jnp.ones(1))})],
         "optax": optax.adamw(optax.constant_schedule(1)).init({"w": jnp.ones(2)}),

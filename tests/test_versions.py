@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import versions
 from flax import nnx
-from helpers import assert_same
+from helpers import assert_same, opened
 from versions import SAVED_SEED, as_nnx_states, with_modules
 
 import jaxckpt
@@ -40,6 +40,19 @@ def test_nnx_states_restore_without_a_template_as_the_installed_flax_makes_them(
     assert_same(restored, as_nnx_states(with_modules(SAVED_SEED)))
     kernel = nnx.get_partition_spec(restored.params)["head"]["layers"][1]["kernel"]
     assert jax.tree.leaves(kernel) == [jax.P(None, "model")]
+
+
+@pytest.mark.parametrize("as_template", [lambda optimizer: optimizer, nnx.state])
+def test_optimizer_with_frozen_weights_restores_and_trains(sample, as_template):
+    model, optimizer = versions.frozen_optimizer(5)
+    restored = opened(sample / "frozen", optimizer_state=as_template(optimizer)).restore()
+    if restored.optimizer_state is not optimizer:
+        nnx.update(optimizer, restored.optimizer_state)
+    assert_same(nnx.state(optimizer), nnx.state(versions.frozen_optimizer(SAVED_SEED)[1]))
+    kernel = model.kernel[...]
+    optimizer.update(model, nnx.grad(lambda model: model(np.ones(2)).sum())(model))
+    assert_same(model.kernel[...], kernel)
+    assert model.bias[...].all()
 
 
 def test_plain_pickle_of_an_nnx_state_loads(sample):

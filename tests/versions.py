@@ -65,6 +65,15 @@ def with_modules(seed):
     return jaxckpt.State(model, optimizer_state=optimizer, step=seed, extras=extras)
 
 
+def frozen_optimizer(seed):
+    """Flax 0.11 cannot hold the state of a frozen weight in the form that Flax 0.12 does."""
+    model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    tx = jaxckpt.training.freeze(optax.adam(0.1), "bias")
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    nnx.update(optimizer, filled(nnx.state(optimizer), seed))
+    return model, optimizer
+
+
 def as_nnx_states(state):
     model, optimizer = nnx.state(state.params), nnx.state(state.optimizer_state)
     return jaxckpt.State(model, optimizer_state=optimizer, step=state.step, extras=state.extras)
@@ -81,6 +90,9 @@ if __name__ == "__main__":
     for backend in ("pickle", "orbax"):
         jaxckpt.Checkpoint(folder / f"modules-{backend}", backend=backend).save(saved)
         jaxckpt.Checkpoint(folder / f"states-{backend}", backend=backend).save(as_nnx_states(saved))
+    jaxckpt.Checkpoint(folder / "frozen").save(
+        jaxckpt.State(optimizer_state=frozen_optimizer(SAVED_SEED)[1])
+    )
     (folder / "state.pkl").write_bytes(pickle.dumps(nnx.state(saved.params)))
     with jaxckpt.PredictionWriter(folder, "eval") as writer:
         writer.append(predictions())

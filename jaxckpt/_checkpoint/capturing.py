@@ -83,7 +83,7 @@ def _encoded_states(own: Captured, where: str) -> dict[str, Any]:
 
 
 def _decoded(encoded: Any, values: dict[Array, HostArray]) -> Node:
-    node = codec.decode(encoded[0])
+    node = codec.decode(encoded[0], "The state")
     for array, text in zip(arrays(node), encoded[1], strict=True):
         flat = np.frombuffer(base64.b64decode(text), array.stored_dtype)
         values[array] = flat.reshape(array.stored_shape)

@@ -62,7 +62,9 @@ def _strict(data: Any) -> Any:
 
 def _progress() -> progress.Progress:
     console = Console(stderr=True)
-    return progress.Progress(console=console, transient=True, disable=not console.is_terminal)
+    # Even a disabled bar may print an empty line when it stops.
+    console.quiet = not console.is_terminal
+    return progress.Progress(console=console, transient=True, disable=console.quiet)
 
 
 def track(items: Sequence[_T], doing: str) -> Iterator[_T]:

@@ -1,8 +1,12 @@
 """Differences between versions of Flax NNX. Flax is imported when first needed."""
 
 import functools
+import sys
+import types
 from collections.abc import Mapping
 from typing import Any
+
+import jax
 
 _SHARDING_KEYS = ("sharding_names", "out_sharding")
 _SETTINGS = ("hijax", "ref", "eager_sharding")
@@ -40,6 +44,36 @@ def installed_metadata(stored: Mapping[str, Any]) -> dict[str, Any]:
     renamed = {own_key: specs[0]} if specs else {}
     unknown = {*_SHARDING_KEYS, *_SETTINGS} - {own_key, *defaults}
     return defaults | renamed | {key: stored[key] for key in stored if key not in unknown}
+
+
+def partition_labels(labels: Any) -> Any:
+    """Returns labels for `optax.partition` that give a state which `nnx.Optimizer` accepts.
+
+    A label inside a variable puts optax's `MaskedNode` inside that variable, where Flax 0.11 fails
+    on it. A label in place of the variable avoids that. Unnecessary from Flax 0.12.0.
+    """
+    nnx = sys.modules.get("flax.nnx")
+    if nnx is None or _optimizer_takes_empty_variables():
+        return labels
+
+    def is_variable(node: Any) -> bool:
+        return isinstance(node, nnx.Variable)
+
+    return jax.tree.map(
+        lambda node: raw_value(node) if is_variable(node) else node, labels, is_leaf=is_variable
+    )
+
+
+@functools.cache
+def _optimizer_takes_empty_variables() -> bool:
+    from flax import nnx
+
+    tx = types.SimpleNamespace(init=lambda _: nnx.Variable(()))
+    try:
+        nnx.Optimizer(nnx.Sequential(), tx, wrt=nnx.Param)
+    except TypeError:
+        return False
+    return True
 
 
 @functools.cache

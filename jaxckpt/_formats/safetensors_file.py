@@ -89,7 +89,7 @@ def safetensors_source(reader: Reader) -> Source:
         record = json.loads(metadata[_TREE])
         if record["version"] != _VERSION:
             raise CheckpointError(f"{label} is in a newer format than this. Upgrade jaxckpt.")
-        root, readers = codec.decode(record["tree"]), {}
+        root, readers = codec.decode(record["tree"], label), {}
         for node, (name, checksum) in zip(arrays(root), record["tensors"], strict=True):
             tensor = tensors.pop(name)
             if (_CODES[tensor.dtype], tensor.shape) != _stored_as(node):

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxckpt._compat import jax_versions
 from jaxckpt._errors import MismatchError
 from jaxckpt._models import nnx, stateful
 from jaxckpt._models.flattening import AbstractRef, Identity
@@ -90,7 +91,7 @@ class Builder:
         children = self._children(node)
         if node.kind != "variable" or node.origin is None:
             return containers.build(node, children)
-        if not isinstance(node.origin, jax.Ref | AbstractRef):
+        if not (jax_versions.is_ref(node.origin) or isinstance(node.origin, AbstractRef)):
             return nnx.variable_like(node.origin, children["value"])
         value = children["value"]
         return AbstractRef(value) if isinstance(value, jax.ShapeDtypeStruct) else jax.new_ref(value)
@@ -105,7 +106,7 @@ class Builder:
         children = self._children(node)
         if node.role == "graph":
             self._changes.append(functools.partial(self._set_attributes, target, children))
-        elif isinstance(target, jax.Ref):
+        elif jax_versions.is_ref(target):
             self._changes.append(functools.partial(self._set_ref, target, children["value"]))
         else:
             self._changes.append(functools.partial(self._set_variable, target, children["value"]))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxckpt._compat import jax_versions
 from jaxckpt._errors import CheckpointError, warn
 from jaxckpt._models import equinox, nnx, stateful
 from jaxckpt._tree.flatten import Walk
@@ -120,7 +121,7 @@ class _ModelWalk(Walk, abc.ABC):
             return self.graph_node(value, path, depth)
         if nnx.is_a(value, "Variable"):
             return self.variable(value, nnx.plain_variable(value), path, depth)
-        if isinstance(value, jax.Ref | AbstractRef):
+        if jax_versions.is_ref(value) or isinstance(value, AbstractRef):
             return self.ref(value, path, depth)
         if (strings := _strings(value, self.saving)) is not None:
             strings.children.update(self.children(enumerate(value.flat), "list", path, depth))

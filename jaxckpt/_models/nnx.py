@@ -59,6 +59,14 @@ def arrays_of_type(node: Any, variable: str) -> list[Any]:
     return jax.tree.leaves(nnx.state(node, getattr(nnx, variable)))
 
 
+def submodules(model: Any) -> dict[tuple[str, ...], Any]:
+    """Returns a module and every module within it, each by the first path that leads to it."""
+    from flax import nnx
+
+    nodes = nnx.iter_graph(model)
+    return {tuple(map(str, path)): node for path, node in nodes if isinstance(node, nnx.Module)}
+
+
 def attributes(node: Any) -> list[tuple[Hashable, Any]]:
     """Returns the attributes of a graph node that are data, in the order of `nnx.state`."""
     if containers.is_pytree_node(node):

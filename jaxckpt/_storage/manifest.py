@@ -104,7 +104,9 @@ class Manifest:
                 is_sized = type(file.size) is int and isinstance(file.blocks, list)
                 if not is_inside or not is_sized or len(file.blocks) != -(-file.size // BLOCK):
                     raise ValueError(f"bad entry for the file {name!r}")
-            items = {name: codec.decode(node) for name, node in data["items"].items()}
+            items = {
+                name: codec.decode(node, self._file.parent) for name, node in data["items"].items()
+            }
             if not all(isinstance(entries, list) for entries in data["layout"].values()):
                 raise ValueError("bad layout")
             return Contents(items, files, data["layout"])
@@ -114,5 +116,7 @@ class Manifest:
         """Reports as damage what goes wrong in making sense of the manifest's data."""
         try:
             yield
+        except codec.UnknownTypeError:
+            raise
         except BAD_DATA as error:
             raise CorruptError(f"{self._file} is not a valid manifest: {error!r}.") from error

@@ -3,11 +3,13 @@
 import dataclasses
 import functools
 import math
+import re
 import typing
 from typing import Any
 
 import jax
 
+from jaxckpt._errors import CheckpointError
 from jaxckpt._tree.constants import decode_constant, encode_constant
 from jaxckpt._tree.dtypes import checked_shape, dtype_from_name
 from jaxckpt._tree.nodes import (
@@ -23,6 +25,11 @@ from jaxckpt._tree.nodes import (
 
 _ARRAY_KINDS = frozenset(typing.get_args(ArrayKind))
 _BRANCH_KINDS = frozenset(typing.get_args(BranchKind))
+_NUMBER_TYPE = re.compile(r"(u?int|b?float|complex)\d\w{0,20}")
+
+
+class UnknownTypeError(CheckpointError):
+    """Sound data has a type that the installed libraries lack. This is not damage."""
 
 
 def encode(node: Node) -> dict[str, Any]:
@@ -44,22 +51,29 @@ def encode(node: Node) -> dict[str, Any]:
     return data
 
 
-def decode(data: Any, depth: int = 0) -> Node:
-    """The inverse of `encode`. What it returns can be built.
+def decode(data: Any, where: object) -> Node:
+    """The inverse of `encode`, for data that was read from `where`. What it returns can be built.
 
     Raises `ValueError`, `TypeError`, `LookupError` or `AttributeError` on other data.
     """
+    try:
+        return _decode(data, 0)
+    except UnknownTypeError as error:
+        raise UnknownTypeError(f"{where} holds {error}") from None
+
+
+def _decode(data: Any, depth: int) -> Node:
     kind = data["kind"]
     if kind == "key":
         shape, (dtype, words) = checked_shape(data["shape"]), _key_type(data["impl"])
         checked_shape((*shape, words))
         return Array(shape, dtype, kind, impl=data["impl"], words=words)
     if kind in _ARRAY_KINDS:
-        dtype_from_name(data["dtype"])
+        _check_dtype(data["dtype"])
         shape = checked_shape(data["shape"])
         array = Array(shape, data["dtype"], kind, "weak" in data)
         return (
-            _stack(array, decode(data["stands_for"], depth + 1)) if "stands_for" in data else array
+            _stack(array, _decode(data["stands_for"], depth + 1)) if "stands_for" in data else array
         )
     if kind == "constant":
         if isinstance(value := decode_constant(data["value"]), list | tuple | None):
@@ -67,7 +81,7 @@ def decode(data: Any, depth: int = 0) -> Node:
         return Constant(value)
     if kind not in _BRANCH_KINDS or depth > MAX_DEPTH:
         raise ValueError(f"bad node {kind!r} at depth {depth}")
-    children = {decode_constant(key): decode(child, depth + 1) for key, child in data["items"]}
+    children = {decode_constant(key): _decode(child, depth + 1) for key, child in data["items"]}
     if len(children) != len(data["items"]):
         raise ValueError("a container has one key twice")
     if kind not in ("namedtuple", "variable"):
@@ -104,10 +118,28 @@ def _optional_details(data: Any, size: int) -> dict[str, Any] | None:
     return {"shape": list(shape), **flags}
 
 
+def _check_dtype(name: str) -> None:
+    try:
+        dtype_from_name(name)
+    except ValueError:
+        if not _NUMBER_TYPE.fullmatch(name):
+            raise
+        raise UnknownTypeError(
+            f"arrays of {name}, which the installed NumPy and ml_dtypes do not have. "
+            "Upgrade ml_dtypes, or read it on the system that saved it."
+        ) from None
+
+
 @functools.cache
 def _key_type(impl: str) -> tuple[str, int]:
     """Returns the dtype of a generator's keys, and how many words each has."""
     if not isinstance(impl, str):
         raise TypeError(f"bad generator {impl!r}")
-    key = jax.eval_shape(lambda: jax.random.key(0, impl=impl))
+    try:
+        key = jax.eval_shape(lambda: jax.random.key(0, impl=impl))
+    except ValueError:
+        raise UnknownTypeError(
+            f"PRNG keys of the implementation {impl!r:.40}, which JAX {jax.__version__} does not "
+            "have. Upgrade JAX."
+        ) from None
     return str(key.dtype), jax.eval_shape(jax.random.key_data, key).shape[-1]

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxckpt._compat import jax_versions
 from jaxckpt._errors import CheckpointError, columns, count
 from jaxckpt._tree import containers
 from jaxckpt._tree.constants import is_encodable
@@ -123,7 +124,7 @@ def _array_node(value: Any, saving: bool) -> Array | None:
         return Array(value.shape, _storable_name(value.dtype), kind, origin=origin)
     if isinstance(value, Array) and not saving:
         return dataclasses.replace(value)
-    if not isinstance(value, jax.Array | jax.ShapeDtypeStruct):
+    if not isinstance(value, jax.Array | jax.ShapeDtypeStruct) or jax_versions.is_traced_ref(value):
         return None
     if saving:
         _check_holds_data(value)

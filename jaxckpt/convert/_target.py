@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxckpt._errors import CheckpointError
 from jaxckpt._models import weights
 from jaxckpt._models.model import Form, Purpose
+from jaxckpt._models.nnx import submodules
 from jaxckpt._tree.assemble import assemble
 from jaxckpt._tree.flatten import flatten
 from jaxckpt._tree.nodes import Array, Branch, Constant, Node, Path, path_name
@@ -115,10 +116,7 @@ def open_target(given: Any) -> Target:
             f"Haiku's (params, state), not of type {type(given).__name__}."
         )
     if target.model is not None:
-        from flax import nnx
-
-        modules = nnx.iter_modules(given)
-        target.facts = {tuple(map(str, path)): flax_facts(module) for path, module in modules}
+        target.facts = {path: flax_facts(module) for path, module in submodules(given).items()}
     return target
 
 

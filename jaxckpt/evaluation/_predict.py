@@ -31,9 +31,9 @@ def predict(fn: Callable[[Any], Any], batches: Iterable[Any], writer: Prediction
     is_seen = (
         bool(importlib.util.find_spec("ipywidgets")) if console.is_jupyter else console.is_terminal
     )
-    for index, batch in enumerate(
-        track(batches, "Predicting", console=console, disable=not is_seen)
-    ):
+    if is_seen:
+        batches = track(batches, "Predicting", console=console)
+    for index, batch in enumerate(batches):
         columns = fn(batch)
         if not isinstance(columns, Mapping):
             given = batch if isinstance(batch, Mapping) else {}

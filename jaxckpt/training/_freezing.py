@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxckpt._checkpoint.state import whole_number
+from jaxckpt._compat import flax_versions
 from jaxckpt._errors import CheckpointError, choices
 from jaxckpt.convert._proof.slots import order_of_use
 from jaxckpt.convert._proof.tracing import graph_of
@@ -26,6 +27,11 @@ def _standing_still() -> Any:
     )
 
 
+def _labelled(label_of: Callable[[str], str], params: Any) -> Any:
+    """Returns the label of each weight, by its name, in the form that `optax.partition` takes."""
+    return flax_versions.partition_labels(map_named(lambda name, _: label_of(name), params))
+
+
 def freeze(tx: "optax.GradientTransformation", trainable: Selection) -> Any:
     """Returns an optimizer that leaves the other leaves bit for bit, and holds no state for them.
 
@@ -37,7 +43,7 @@ def freeze(tx: "optax.GradientTransformation", trainable: Selection) -> Any:
 
     def labels(params: Any) -> Any:
         names = selected(named_leaves(params), trainable, "trainable")
-        return map_named(lambda name, _: "trainable" if name in names else "frozen", params)
+        return _labelled(lambda name: "trainable" if name in names else "frozen", params)
 
     return optax.partition({"trainable": tx, "frozen": _standing_still()}, labels)
 
@@ -115,7 +121,7 @@ def unfreeze_gradually(
         known = set(map(layer_of, named_leaves(params)))
         for layer in (layer for layer in starts if layer not in known):
             raise CheckpointError(f"The weights have no layer {layer!r}. {choices(layer, known)}")
-        return map_named(lambda name, _: str(starts.get(layer_of(name), "frozen")), params)
+        return _labelled(lambda name: str(starts.get(layer_of(name), "frozen")), params)
 
     def by_group(inner: Any) -> Any:
         groups = {str(start): _from_step(start, inner) for start in sorted(set(starts.values()))}

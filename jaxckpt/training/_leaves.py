@@ -3,8 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import Any, TypeAlias
 
-import jax
-
+from jaxckpt._compat import jax_versions
 from jaxckpt._errors import CheckpointError, some
 from jaxckpt._models import nnx
 from jaxckpt._models.building import Builder
@@ -43,7 +42,7 @@ def map_named(function: Callable[[str, Any], Any], tree: Any) -> Any:
 
 
 def _value(node: Array, box: Any) -> Any:
-    return box[...] if isinstance(box, jax.Ref) else node.origin
+    return box[...] if jax_versions.is_ref(box) else node.origin
 
 
 def relative(name: str) -> str:

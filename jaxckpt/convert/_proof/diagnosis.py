@@ -112,7 +112,8 @@ def _flax_operations(ops: list[Op]) -> list[str]:
     for op in ops:
         name = op.within or _PRIMITIVES.get(op.name, "")
         if name.endswith("_pool"):
-            window, padding = (op.params[key][1:-1] for key in ("window_dimensions", "padding"))
+            window = op.params["window_dimensions"][1:-1]
+            padding = tuple((int(low), int(high)) for low, high in op.params["padding"][1:-1])
             name += f"({window=}, {padding=})"
         names.append("tanh gelu" if name == "tanh" and cubes else name)
     return [name for name in dict.fromkeys(names) if name]

@@ -17,6 +17,7 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Literal
 
+from jaxckpt._models.nnx import submodules
 from jaxckpt.convert._flax_model import Call, run_flax
 from jaxckpt.convert._proof.graph import Graph, Op, Tap
 from jaxckpt.convert._proof.outputs import named_arrays
@@ -109,10 +110,8 @@ def _tapping_linen(places: Collection[Place]) -> Any:
 
 
 def _tap_nnx(places: Collection[Place], model: Any) -> None:
-    from flax import nnx
-
-    for path, module in list(nnx.iter_modules(model)):
-        if (place := tuple(map(str, path))) in places and callable(module):
+    for place, module in submodules(model).items():
+        if place in places and callable(module):
             # A subclass and an attribute outlive the splitting and merging that transforms do.
             module.jaxckpt_place = json.dumps(place)
             object.__setattr__(module, "__class__", _tapped_class(module.__class__))
