@@ -16,7 +16,7 @@ pytest.register_assert_rewrite("cluster", "helpers")
 
 HAS_TORCH = importlib.util.find_spec("torch") is not None
 TORCH_FILES = ["test_convert_*.py", "test_torch_files.py"]
-collect_ignore_glob = [] if HAS_TORCH else TORCH_FILES
+collect_ignore_glob = [] if HAS_TORCH else [f"*/{name}" for name in TORCH_FILES]
 
 
 def pytest_collection_modifyitems(items):

@@ -323,7 +323,7 @@ def test_each_process_resumes_its_own_live_objects_and_all_curate_together(tmp_p
 
 
 def test_saved_sample_from_two_processes_still_opens():
-    ckpt = jaxckpt.Checkpoint(Path(__file__).parent / "data/format-1/sharded")
+    ckpt = jaxckpt.Checkpoint(Path(__file__).parents[1] / "data/format-1/sharded")
     manifest = json.loads(Path(ckpt.history()[0].path, "manifest.json").read_text())
     assert manifest["contents"]["layout"]["params"][0]["chunk"] == [2, 3]
     assert ckpt.restore().params["w"].tolist() == np.arange(24.0).reshape(4, 6).tolist()

@@ -15,7 +15,7 @@ import safetensors.numpy
 from flax import nnx
 from flax.training import checkpoints
 from helpers import assert_same, contents, files_in, flip, steps
-from test_trees import TREES
+from trees import TREES
 
 import jaxckpt
 
