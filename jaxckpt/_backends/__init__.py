@@ -8,17 +8,19 @@ from jaxckpt._errors import CheckpointError, choices
 from jaxckpt._storage.location import Location
 from jaxckpt._storage.manifest import Contents
 from jaxckpt._tree.nodes import Array, Node
-from jaxckpt._tree.shards import Boxes, Parts
+from jaxckpt._tree.shards import Boxes, HostValues
 
 
 class Backend(Protocol):
     def prepare(self) -> bool:
         """Imports what `write` needs. Returns whether a write can go on while Python exits."""
 
-    def arrange(self, items: Mapping[str, Node], data: Parts) -> tuple[Mapping[str, Node], Parts]:
+    def arrange(
+        self, items: Mapping[str, Node], data: HostValues
+    ) -> tuple[Mapping[str, Node], HostValues]:
         """Returns the items and their data in the form in which this backend stores them."""
 
-    def write(self, folder: Location, items: Mapping[str, Node], data: Parts) -> Contents:
+    def write(self, folder: Location, items: Mapping[str, Node], data: HostValues) -> Contents:
         """Writes `items` into `folder`, and syncs every file and subfolder."""
 
     def read(
@@ -28,7 +30,7 @@ class Backend(Protocol):
         names: Collection[str],
         wanted: Set[Array],
         boxes: Boxes,
-    ) -> Parts:
+    ) -> HostValues:
         """Returns the `wanted` arrays of the named items, or their `boxes`, under checksums."""
 
 

@@ -26,7 +26,7 @@ from jaxckpt._storage.threads import in_threads
 from jaxckpt._tree import stacking
 from jaxckpt._tree.dtypes import HostArray, as_bytes
 from jaxckpt._tree.nodes import Array, Node, arrays, arrays_at, path_name
-from jaxckpt._tree.shards import Boxes, Parts, Shards, whole_box
+from jaxckpt._tree.shards import Boxes, HostValues, Shards, whole_box
 
 # Small arrays lie within the index, which is compressed.
 _MOST_INLINED = 1 << 30
@@ -40,15 +40,17 @@ def prepare() -> bool:
     return python_versions.can_start_threads_at_exit()
 
 
-def arrange(items: Mapping[str, Node], data: Parts) -> tuple[Mapping[str, Node], Parts]:
+def arrange(items: Mapping[str, Node], data: HostValues) -> tuple[Mapping[str, Node], HostValues]:
     return stacking.stacked(items, data)
 
 
-def write(folder: Location, items: Mapping[str, Node], data: Parts) -> Contents:
+def write(folder: Location, items: Mapping[str, Node], data: HostValues) -> Contents:
     return join(folder, items, [write_share(folder, items, data, 0)])
 
 
-def write_share(folder: Location, items: Mapping[str, Node], data: Parts, process: int) -> Contents:
+def write_share(
+    folder: Location, items: Mapping[str, Node], data: HostValues, process: int
+) -> Contents:
     """Writes and syncs one process's shards. The first process also has the unsharded leaves."""
     nodes = [leaf for node in items.values() for leaf in arrays(node) if leaf.nbytes]
     outgoing = {node: _outgoing(node, data[node], process) for node in nodes}
@@ -101,7 +103,7 @@ def _synced(folder: Location, *names: str) -> dict[str, FileSum]:
 
 def read(
     folder: Location, contents: Contents, names: Collection[str], wanted: Set[Array], boxes: Boxes
-) -> Parts:
+) -> HostValues:
     orbax_calls.check_reachable(folder)
     is_whole = all(
         node in wanted or node.stands_for
@@ -132,7 +134,7 @@ def _check_files(folder: Location, contents: Contents, *, with_data: bool) -> No
 
 def _restore(
     folder: Location, contents: Contents, names: Collection[str], wanted: Set[Array], boxes: Boxes
-) -> Parts:
+) -> HostValues:
     nbytes = sum(node.nbytes for node in wanted)
     if nbytes > sum(file.size for file in contents.files.values()) + _MOST_INLINED:
         raise CorruptError(f"The manifest in {folder} has more data than its files do.")

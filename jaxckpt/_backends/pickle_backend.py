@@ -22,7 +22,7 @@ from jaxckpt._tree import classes
 from jaxckpt._tree.constants import decode_constant, encode_constant
 from jaxckpt._tree.dtypes import EXTENDED, HostArray, aligned_empty, as_bytes
 from jaxckpt._tree.nodes import Array, Branch, Constant, Node, arrays, is_none
-from jaxckpt._tree.shards import Boxes, Parts, Shards, joined, shape_of, whole_box
+from jaxckpt._tree.shards import Boxes, HostValues, Shards, joined, shape_of, whole_box
 
 ALWAYS_WRITTEN = ("params", "model_state", "optimizer_state", "epoch", "tree")
 _BAND = 32 << 20
@@ -32,11 +32,11 @@ def prepare() -> bool:
     return True
 
 
-def arrange(items: Mapping[str, Node], data: Parts) -> tuple[Mapping[str, Node], Parts]:
+def arrange(items: Mapping[str, Node], data: HostValues) -> tuple[Mapping[str, Node], HostValues]:
     return items, data
 
 
-def write(folder: Location, items: Mapping[str, Node], data: Parts) -> Contents:
+def write(folder: Location, items: Mapping[str, Node], data: HostValues) -> Contents:
     files = {}
     layout: dict[str, list[Any]] = {}
     for name, node in items.items():
@@ -54,7 +54,7 @@ def _is_unset(node: Node) -> bool:
 
 def read(
     folder: Location, contents: Contents, names: Collection[str], wanted: Set[Array], boxes: Boxes
-) -> Parts:
+) -> HostValues:
     data: dict[Array, HostArray | Shards] = {}
     for name in names:
         nodes, file = arrays(contents.items[name]), folder / f"{name}.pkl"
@@ -74,7 +74,7 @@ def read(
 
 def _read_arrays(
     file: Location, expected: FileSum, offsets: Mapping[Array, int], boxes: Boxes, is_whole: bool
-) -> Parts:
+) -> HostValues:
     """Rows go straight to their place. Other cuts are copied from a band of rows at a time."""
     data: dict[Array, HostArray | Shards] = {}
     into: list[Destination] = []
@@ -117,7 +117,7 @@ def _in_bounds(nodes: list[Array], offsets: list[Any], size: int) -> bool:
     return len(nodes) == len(offsets) and end <= size
 
 
-def _pieces(root: Node, data: Parts, offsets: list[int]) -> Iterator[Buffer]:
+def _pieces(root: Node, data: HostValues, offsets: list[int]) -> Iterator[Buffer]:
     """Yields the pickle of `root`, and puts the offset of each array in `offsets`."""
     offsets.clear()
     position, pending = 0, [pickle.PROTO, b"\x05"]

@@ -10,10 +10,12 @@ from jaxckpt._storage.location import Location
 from jaxckpt._tree import codec
 from jaxckpt._tree.dtypes import as_bytes
 from jaxckpt._tree.nodes import Array, Constant, Node, leaves, path_name
-from jaxckpt._tree.shards import Parts, Shards
+from jaxckpt._tree.shards import HostValues, Shards
 
 
-def check_same_state(team: Team, root: Location, items: Mapping[str, Node], data: Parts) -> None:
+def check_same_state(
+    team: Team, root: Location, items: Mapping[str, Node], data: HostValues
+) -> None:
     """A leaf that is not sharded is stored once, so all must have the same value for it."""
     prints = {
         f"{path!r}": (path_name(path), _fingerprint(leaf, data))
@@ -38,7 +40,7 @@ def check_same_state(team: Team, root: Location, items: Mapping[str, Node], data
     )
 
 
-def _fingerprint(leaf: Array | Constant, data: Parts) -> str:
+def _fingerprint(leaf: Array | Constant, data: HostValues) -> str:
     if isinstance(leaf, Constant):
         return digest(json.dumps(codec.encode(leaf)).encode())
     value = data[leaf]

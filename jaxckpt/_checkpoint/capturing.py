@@ -11,11 +11,11 @@ import numpy as np
 from jaxckpt._checkpoint.team import Team
 from jaxckpt._errors import CheckpointError
 from jaxckpt._models import stateful
-from jaxckpt._models.flattening import Captured, flatten_for_saving
+from jaxckpt._models.flattening import FlattenedTree, flatten_for_saving
 from jaxckpt._tree import codec, host
 from jaxckpt._tree.dtypes import HostArray, as_bytes
 from jaxckpt._tree.nodes import Array, Branch, Node, arrays, path_name
-from jaxckpt._tree.shards import Parts
+from jaxckpt._tree.shards import HostValues
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Capture:
     live: dict[Array, Any]
     gathered: dict[Array, HostArray] = dataclasses.field(default_factory=dict)
 
-    def values(self, *, copy: bool) -> Parts:
+    def values(self, *, copy: bool) -> HostValues:
         """Returns the values on the host. `copy` is as for `host.snapshot`."""
         return {**host.snapshot(self.live, copy=copy), **self.gathered}
 
@@ -41,7 +41,7 @@ def capture(team: Team, tree: Callable[[], Any], where: str) -> Capture:
     if team.size == 1:
         own = flatten_for_saving(tree(), where)
         return Capture(own.root, own.live)
-    captured: list[Captured] = []
+    captured: list[FlattenedTree] = []
 
     def encoded_states() -> dict[str, Any]:
         captured.append(flatten_for_saving(tree(), where))
@@ -66,7 +66,7 @@ def capture(team: Team, tree: Callable[[], Any], where: str) -> Capture:
     )
 
 
-def _encoded_states(own: Captured, where: str) -> dict[str, Any]:
+def _encoded_states(own: FlattenedTree, where: str) -> dict[str, Any]:
     """Returns each stateful object's state as JSON data, by its path."""
     encoded = {}
     for path, node in own.states:

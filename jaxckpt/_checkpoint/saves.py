@@ -21,7 +21,7 @@ from jaxckpt._storage.location import Location
 from jaxckpt._storage.manifest import Manifest, is_in
 from jaxckpt._tree.flatten import flatten
 from jaxckpt._tree.nodes import Array, Branch, arrays, leaves
-from jaxckpt._tree.shards import Boxes, Parts
+from jaxckpt._tree.shards import Boxes, HostValues
 from jaxckpt._tree.stacking import Unstacking
 
 FOUR_FIELDS = ("params", "model_state", "optimizer_state", "epoch")
@@ -128,7 +128,7 @@ class OwnSave(Save):
         if any(node.stands_for for node in arrays(root)):
             root = stacks.expand(root)
 
-        def read_parts(nodes: Sequence[Array], boxes: Boxes) -> Parts:
+        def read_parts(nodes: Sequence[Array], boxes: Boxes) -> HostValues:
             wanted = set(map(stacks.stored, nodes))
             data = backend.read(self.folder, contents, names, wanted, boxes)
             return {node: stacks.value(node, data) for node in nodes} if stacks.places else data

@@ -21,7 +21,7 @@ from jaxckpt._storage.location import Location
 from jaxckpt._storage.manifest import Contents, Manifest
 from jaxckpt._tree import finite
 from jaxckpt._tree.nodes import Node
-from jaxckpt._tree.shards import Parts
+from jaxckpt._tree.shards import HostValues
 
 _LOG = logging.getLogger("jaxckpt")
 
@@ -37,7 +37,7 @@ class PendingSave:
     root: Location
     backend: str
     items: Mapping[str, Node]
-    data: Parts
+    data: HostValues
     unit: str = "tree"
     number: int = 0
     epoch: Any = None
@@ -171,7 +171,7 @@ class _JointSave:
         return self.folder
 
     @functools.cached_property
-    def _arranged(self) -> tuple[Mapping[str, Node], Parts]:
+    def _arranged(self) -> tuple[Mapping[str, Node], HostValues]:
         return orbax_backend.arrange(self.save.items, self.save.data)
 
     def _report(self, process: int) -> Location:

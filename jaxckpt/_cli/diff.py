@@ -14,7 +14,7 @@ from jaxckpt._display import number_text
 from jaxckpt._errors import count
 from jaxckpt._formats.files import Options
 from jaxckpt._tree.dtypes import HostArray
-from jaxckpt._tree.fit import Difference, Fitting
+from jaxckpt._tree.fit import Fitting, Mismatch
 from jaxckpt._tree.nodes import Array, Constant, Node, Path, leaves, path_name, type_name
 
 USAGE = "diff FIRST SECOND"
@@ -48,7 +48,7 @@ def run(values: flags.FlagValues, first_path: str, second_path: str) -> int:
     return 1 if rows else 0
 
 
-def _aligned(first: Node, second: Node) -> tuple[list[Difference], list[tuple[Path, _Leaf, _Leaf]]]:
+def _aligned(first: Node, second: Node) -> tuple[list[Mismatch], list[tuple[Path, _Leaf, _Leaf]]]:
     """Returns where two trees differ in form, and the leaves that they have at the same path."""
     fitting, theirs = Fitting(loose=True), dict(leaves(second))
     ours = leaves(fitting.fit(first, second))

@@ -12,7 +12,7 @@ from jaxckpt._formats.pickles import read_pickle
 from jaxckpt._formats.safetensors_file import safetensors_source
 from jaxckpt._formats.source import Source
 from jaxckpt._formats.torch_pickle import names_torch
-from jaxckpt._formats.zips import Archive
+from jaxckpt._formats.zips import ZipArchive
 from jaxckpt._storage.location import Location, Reader
 from jaxckpt._tree.nodes import Branch
 
@@ -39,7 +39,7 @@ def open_file(file: Location, options: Options, *, may_be_index: bool = True) ->
         case "safetensors":
             return safetensors_source(reader)
         case "zip":
-            return Source.of(_zip(Archive(reader), options), label)
+            return Source.of(_zip(ZipArchive(reader), options), label)
         case "npy":
             return Source.of(npz.read_npy(reader, trusted=options.trusted), label)
         case "old torch":
@@ -65,7 +65,7 @@ def open_file(file: Location, options: Options, *, may_be_index: bool = True) ->
     return Source.of(_pickle(reader, options), label)
 
 
-def _zip(archive: Archive, options: Options) -> object:
+def _zip(archive: ZipArchive, options: Options) -> object:
     if (prefix := torch_file.zip_prefix(archive)) is not None:
         return torch_file.read_zip(archive, prefix)
     if others := [name for name in archive.entries if not name.endswith(".npy")]:

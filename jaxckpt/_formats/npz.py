@@ -12,7 +12,7 @@ from jaxckpt._errors import CheckpointError
 from jaxckpt._formats.lazy import MemoryReader, fill_from, lazy_array
 from jaxckpt._formats.parsing import cut_short, parsing
 from jaxckpt._formats.pickles import read_pickle
-from jaxckpt._formats.zips import Archive, Member
+from jaxckpt._formats.zips import ZipArchive, ZipMember
 from jaxckpt._storage.location import Location, Reader
 from jaxckpt._tree.dtypes import (
     EXTENDED,
@@ -31,7 +31,7 @@ def read_npy(reader: Reader, *, trusted: bool) -> Any:
     return _array(reader.location, reader, fill_from(reader), trusted)
 
 
-def read_npz(archive: Archive, *, trusted: bool) -> dict[str, Any]:
+def read_npz(archive: ZipArchive, *, trusted: bool) -> dict[str, Any]:
     tree = {}
     for name in archive.entries:
         member = archive.member(name)
@@ -41,7 +41,10 @@ def read_npz(archive: Archive, *, trusted: bool) -> dict[str, Any]:
 
 
 def _array(
-    where: Location, file: Reader | Member, fill: Callable[[int, memoryview], None], trusted: bool
+    where: Location,
+    file: Reader | ZipMember,
+    fill: Callable[[int, memoryview], None],
+    trusted: bool,
 ) -> Any:
     head = file.read(0, _HEADER_BYTES)
     if len(head) < 10 + int.from_bytes(head[8:10], "little") <= _HEADER_BYTES:

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jaxckpt._formats.lazy import lazy_array, read_array
-from jaxckpt._formats.pickle_parser import Blob, Call, Global, OldString
+from jaxckpt._formats.pickle_parser import Blob, OldString, PickleCall, PickleGlobal
 from jaxckpt._formats.pickle_resolver import Resolver, Rule
 from jaxckpt._tree.dtypes import EXTENDED, HostArray, aligned_empty, as_bytes, checked_shape
 from jaxckpt._tree.flatten import flatten
@@ -22,20 +22,20 @@ from jaxckpt._tree.nodes import Array
 _DTYPE_CODE = re.compile(r"[<>|=]?([biufcSUMm]\d{1,9}(\[\w+\])?|O[48]?)")
 _BFLOAT16_HOMES = ("jaxlib.xla_extension", "jaxlib.xla_client", "tensorflow", "builtins")
 
-SCALAR_TYPES: dict[Global, np.dtype[Any]] = {
-    **{Global("ml_dtypes", name): dtype for name, dtype in EXTENDED.items()},
-    **{Global(module, "bfloat16"): EXTENDED["bfloat16"] for module in _BFLOAT16_HOMES},
+SCALAR_TYPES: dict[PickleGlobal, np.dtype[Any]] = {
+    **{PickleGlobal("ml_dtypes", name): dtype for name, dtype in EXTENDED.items()},
+    **{PickleGlobal(module, "bfloat16"): EXTENDED["bfloat16"] for module in _BFLOAT16_HOMES},
 }
 JAX_ARRAY_BUILDERS = (
-    Global("jax._src.array", "_reconstruct_array"),
-    Global("jax._src.device_array", "reconstruct_device_array"),
-    Global("jax.experimental.array", "_reconstruct_array"),
+    PickleGlobal("jax._src.array", "_reconstruct_array"),
+    PickleGlobal("jax._src.device_array", "reconstruct_device_array"),
+    PickleGlobal("jax.experimental.array", "_reconstruct_array"),
 )
 
 
-def _dtype(resolve: Resolver, call: Call) -> np.dtype[Any]:
+def _dtype(resolve: Resolver, call: PickleCall) -> np.dtype[Any]:
     code = call.args[0]
-    if isinstance(code, Global):
+    if isinstance(code, PickleGlobal):
         return SCALAR_TYPES[code]
     code = resolve(code)
     if not _DTYPE_CODE.fullmatch(code):
@@ -80,12 +80,12 @@ def _object_array(items: Any, shape: tuple[int, ...]) -> HostArray:
     return np.fromiter(items, object, len(items)).reshape(shape)
 
 
-def _reconstruct(resolve: Resolver, call: Call) -> Any:
+def _reconstruct(resolve: Resolver, call: PickleCall) -> Any:
     shape, dtype, fortran, data = call.state[-4:]
     return _array(resolve, shape, dtype, data, bool(fortran))
 
 
-def _frombuffer(resolve: Resolver, call: Call) -> Any:
+def _frombuffer(resolve: Resolver, call: PickleCall) -> Any:
     data, dtype, shape, order, *rest = call.args
     array = _array(resolve, shape, dtype, data, resolve(order) == "F")
     if resolve(order) != "K":
@@ -98,26 +98,26 @@ def _frombuffer(resolve: Resolver, call: Call) -> Any:
     return dataclasses.replace(array, shape=shape, origin=lambda: array.origin().transpose(axes))
 
 
-def _ndarray(resolve: Resolver, call: Call) -> Any:
+def _ndarray(resolve: Resolver, call: PickleCall) -> Any:
     shape, dtype, data = call.args
     return _array(resolve, shape, dtype, data, False)
 
 
-def _scalar(resolve: Resolver, call: Call) -> Any:
+def _scalar(resolve: Resolver, call: PickleCall) -> Any:
     dtype, data = call.args
     if resolve(dtype).itemsize == 0:
         return resolve(dtype).type()
     return _array(resolve, (), dtype, data, False).origin()[()]
 
 
-def _jax_array(resolve: Resolver, call: Call) -> Array:
+def _jax_array(resolve: Resolver, call: PickleCall) -> Array:
     function, args, state, aval = call.args
-    array: Array = resolve(Call(function, args, state))
+    array: Array = resolve(PickleCall(function, args, state))
     weak = bool(resolve.fields(aval).get("weak_type"))
     return dataclasses.replace(array, kind="jax", weak=weak)
 
 
-def _prng_key(resolve: Resolver, call: Call) -> Any:
+def _prng_key(resolve: Resolver, call: PickleCall) -> Any:
     fields = resolve.fields(call.state)
     # The generator is a namedtuple of its functions and names. Only its name is used.
     impl = resolve((fields.get("_impl") or fields["impl"]).args[5])
@@ -125,7 +125,7 @@ def _prng_key(resolve: Resolver, call: Call) -> Any:
     return flatten(key, str(resolve.reader.location))
 
 
-def only_as_a_part(resolve: Resolver, call: Call) -> Any:
+def only_as_a_part(resolve: Resolver, call: PickleCall) -> Any:
     """The rule for a global that may be named within a known object, but never called."""
     return resolve.unknown(call)
 
@@ -139,11 +139,11 @@ _GENERATOR_FUNCTIONS = [
     for function in ("seed", "split", "random_bits", "raw_bits", "fold_in")
 ]
 
-RULES: dict[Global, Rule] = {
-    Global("numpy", "dtype"): _dtype,
-    Global("numpy", "ndarray"): _ndarray,
+RULES: dict[PickleGlobal, Rule] = {
+    PickleGlobal("numpy", "dtype"): _dtype,
+    PickleGlobal("numpy", "ndarray"): _ndarray,
     **{
-        Global(f"numpy.{core}.{module}", name): rule
+        PickleGlobal(f"numpy.{core}.{module}", name): rule
         for core in ("core", "_core")
         for module, name, rule in (
             ("multiarray", "_reconstruct", _reconstruct),
@@ -154,8 +154,12 @@ RULES: dict[Global, Rule] = {
     **dict.fromkeys(SCALAR_TYPES, only_as_a_part),
     **dict.fromkeys(JAX_ARRAY_BUILDERS, _jax_array),
     **{
-        Global(m, n): _prng_key for m in _PRNG_MODULES for n in ("PRNGKeyArray", "PRNGKeyArrayImpl")
+        PickleGlobal(m, n): _prng_key
+        for m in _PRNG_MODULES
+        for n in ("PRNGKeyArray", "PRNGKeyArrayImpl")
     },
-    **{Global(m, "PRNGImpl"): only_as_a_part for m in _PRNG_MODULES},
-    **{Global(m, n): only_as_a_part for m in _GENERATOR_MODULES for n in _GENERATOR_FUNCTIONS},
+    **{PickleGlobal(m, "PRNGImpl"): only_as_a_part for m in _PRNG_MODULES},
+    **{
+        PickleGlobal(m, n): only_as_a_part for m in _GENERATOR_MODULES for n in _GENERATOR_FUNCTIONS
+    },
 }

@@ -5,13 +5,14 @@ import functools
 from typing import Any
 
 from jaxckpt._formats.pickle_arrays import only_as_a_part
-from jaxckpt._formats.pickle_parser import Call, Global
+from jaxckpt._formats.pickle_parser import PickleCall, PickleGlobal
 from jaxckpt._formats.pickle_resolver import Resolver, Rule
 from jaxckpt._tree import classes
 from jaxckpt._tree.containers import stored_variable
 
 HAIKU_MAPPINGS = tuple(
-    Global("haiku._src.data_structures", name) for name in ("FlatMapping", "FlatMap", "frozendict")
+    PickleGlobal("haiku._src.data_structures", name)
+    for name in ("FlatMapping", "FlatMap", "frozendict")
 )
 _RETIRED_EMPTY_STATES = (
     "AddDecayedWeightsState",
@@ -32,24 +33,26 @@ _RENAMED_STATES = {
 }
 
 
-def _dict(resolve: Resolver, call: Call) -> dict[Any, Any]:
+def _dict(resolve: Resolver, call: PickleCall) -> dict[Any, Any]:
     result = dict(resolve(call.args[0])) if call.args else {}
     result.update(resolve.pairs(call))
     return result
 
 
-def _ordered_dict(resolve: Resolver, call: Call) -> Any:
+def _ordered_dict(resolve: Resolver, call: PickleCall) -> Any:
     return collections.OrderedDict(_dict(resolve, call))
 
 
-def _default_dict(resolve: Resolver, call: Call) -> Any:
+def _default_dict(resolve: Resolver, call: PickleCall) -> Any:
     factory = call.args[0] if call.args else None
-    factories = {Global("builtins", cls.__name__): cls for cls in (dict, list, set, int, float)}
-    known = factories.get(factory) if isinstance(factory, Global) else None
+    factories = {
+        PickleGlobal("builtins", cls.__name__): cls for cls in (dict, list, set, int, float)
+    }
+    known = factories.get(factory) if isinstance(factory, PickleGlobal) else None
     return collections.defaultdict(known, resolve.pairs(call))
 
 
-def _set(cls: type, resolve: Resolver, call: Call) -> Any:
+def _set(cls: type, resolve: Resolver, call: PickleCall) -> Any:
     # A range of a few bytes could stand for any number of items.
     if not isinstance(
         items := resolve.now(call.args[0] if call.args else call.appended), list | tuple
@@ -58,7 +61,7 @@ def _set(cls: type, resolve: Resolver, call: Call) -> Any:
     return cls(items)
 
 
-def _bytes(resolve: Resolver, call: Call) -> bytes:
+def _bytes(resolve: Resolver, call: PickleCall) -> bytes:
     """Before protocol 3, bytes are stored as Latin-1 text to be encoded."""
     match resolve(call.args):
         case ():
@@ -70,11 +73,11 @@ def _bytes(resolve: Resolver, call: Call) -> bytes:
     return bytes(resolve.unknown(call))
 
 
-def _plain(cls: type, resolve: Resolver, call: Call) -> Any:
+def _plain(cls: type, resolve: Resolver, call: PickleCall) -> Any:
     return cls(*resolve.now(call.args))
 
 
-def _frozen_dict(resolve: Resolver, call: Call) -> Any:
+def _frozen_dict(resolve: Resolver, call: PickleCall) -> Any:
     from flax.core import FrozenDict
 
     if call.args:
@@ -84,20 +87,20 @@ def _frozen_dict(resolve: Resolver, call: Call) -> Any:
     return FrozenDict(resolve(resolve.fields(slots)["_dict"]))
 
 
-def _nnx_state(resolve: Resolver, call: Call) -> Any:
+def _nnx_state(resolve: Resolver, call: PickleCall) -> Any:
     from flax import nnx
 
     return nnx.State(resolve(resolve.fields(call.state)["_mapping"]))
 
 
-def _nnx_variable(cls: Any, resolve: Resolver, call: Call) -> Any:
+def _nnx_variable(cls: Any, resolve: Resolver, call: PickleCall) -> Any:
     fields = resolve.fields(call.state)
     value = resolve(fields["_raw_value" if "_raw_value" in fields else "raw_value"])
     metadata = resolve.now(fields["_var_metadata"])
     return stored_variable(cls, value, {**metadata, "hijax": False, "ref": False})
 
 
-def optax_state_class(name: Global) -> Any:
+def optax_state_class(name: PickleGlobal) -> Any:
     """Returns today's class for one of optax's namedtuples, wherever it lived then, or None."""
     if not classes.in_package(name.module, "optax"):
         return None
@@ -105,7 +108,7 @@ def optax_state_class(name: Global) -> Any:
     return states.get(name.name) or states.get(_RENAMED_STATES.get(name.name, ""))
 
 
-def _optax_state(cls: Any, resolve: Resolver, call: Call) -> Any:
+def _optax_state(cls: Any, resolve: Resolver, call: PickleCall) -> Any:
     values = resolve(call.args)
     added = cls._fields[len(values) :]
     if len(values) > len(cls._fields) or not set(added) <= set(cls._field_defaults):
@@ -114,38 +117,41 @@ def _optax_state(cls: Any, resolve: Resolver, call: Call) -> Any:
     return tuple.__new__(cls, (*values, *(cls._field_defaults[field] for field in added)))
 
 
-def _reconstructor(resolve: Resolver, call: Call) -> Any:
+def _reconstructor(resolve: Resolver, call: PickleCall) -> Any:
     """Protocols 0 and 1 make an object through `copyreg._reconstructor(cls, base, value)`."""
     cls, _, value = call.args
     args = () if value is None else value if isinstance(value, tuple) else (value,)
-    return resolve(Call(cls, args, call.state, call.appended, call.items))
+    return resolve(PickleCall(cls, args, call.state, call.appended, call.items))
 
 
-RULES: dict[Global, Rule] = {
-    Global("builtins", "dict"): _dict,
-    Global("builtins", "set"): functools.partial(_set, set),
-    Global("builtins", "frozenset"): functools.partial(_set, frozenset),
-    Global("builtins", "bytes"): _bytes,
-    Global("builtins", "bytearray"): _bytes,
-    Global("_codecs", "encode"): _bytes,
+RULES: dict[PickleGlobal, Rule] = {
+    PickleGlobal("builtins", "dict"): _dict,
+    PickleGlobal("builtins", "set"): functools.partial(_set, set),
+    PickleGlobal("builtins", "frozenset"): functools.partial(_set, frozenset),
+    PickleGlobal("builtins", "bytes"): _bytes,
+    PickleGlobal("builtins", "bytearray"): _bytes,
+    PickleGlobal("_codecs", "encode"): _bytes,
     **{
-        Global("builtins", c.__name__): functools.partial(_plain, c)
+        PickleGlobal("builtins", c.__name__): functools.partial(_plain, c)
         for c in (complex, slice, range)
     },
-    **{Global("builtins", n): only_as_a_part for n in ("object", "tuple", "list", "int", "float")},
-    Global("builtins", "xrange"): functools.partial(_plain, range),
-    Global("copyreg", "_reconstructor"): _reconstructor,
-    Global("collections", "OrderedDict"): _ordered_dict,
-    Global("collections", "defaultdict"): _default_dict,
-    Global("flax.core", "FrozenDict"): _frozen_dict,
-    Global("flax.core.frozen_dict", "FrozenDict"): _frozen_dict,
-    Global("flax.nnx.statelib", "State"): _nnx_state,
-    Global("flax.nnx.tracers", "TraceState"): only_as_a_part,
+    **{
+        PickleGlobal("builtins", n): only_as_a_part
+        for n in ("object", "tuple", "list", "int", "float")
+    },
+    PickleGlobal("builtins", "xrange"): functools.partial(_plain, range),
+    PickleGlobal("copyreg", "_reconstructor"): _reconstructor,
+    PickleGlobal("collections", "OrderedDict"): _ordered_dict,
+    PickleGlobal("collections", "defaultdict"): _default_dict,
+    PickleGlobal("flax.core", "FrozenDict"): _frozen_dict,
+    PickleGlobal("flax.core.frozen_dict", "FrozenDict"): _frozen_dict,
+    PickleGlobal("flax.nnx.statelib", "State"): _nnx_state,
+    PickleGlobal("flax.nnx.tracers", "TraceState"): only_as_a_part,
     **dict.fromkeys(HAIKU_MAPPINGS, _dict),
 }
 
 
-def library_rule(name: Global) -> Rule | None:
+def library_rule(name: PickleGlobal) -> Rule | None:
     """Returns the rule for one of the installed optax's states, or Flax's variable classes."""
     if (cls := optax_state_class(name)) is not None:
         return functools.partial(_optax_state, cls)

@@ -19,7 +19,7 @@ _MAX_LINE = 1 << 30
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Global:
+class PickleGlobal:
     module: str
     name: str
 
@@ -28,7 +28,7 @@ class Global:
 
 
 @dataclasses.dataclass(slots=True, eq=False)
-class Call:
+class PickleCall:
     """An object: what to call to make it, and what is done to it afterwards."""
 
     function: Any
@@ -50,26 +50,26 @@ class OldString(bytes):
     """A Python 2 `str`, which may be text or data."""
 
 
-DICT = Global("builtins", "dict")
-SET = Global("builtins", "set")
-FROZENSET = Global("builtins", "frozenset")
-PERSISTENT_ID = Global("pickle", "persistent_load")
+DICT = PickleGlobal("builtins", "dict")
+SET = PickleGlobal("builtins", "set")
+FROZENSET = PickleGlobal("builtins", "frozenset")
+PERSISTENT_ID = PickleGlobal("pickle", "persistent_load")
 
 
 @dataclasses.dataclass(frozen=True)
-class Parsed:
+class ParsedPickle:
     """A pickle's value, the globals and persistent ids in it, and the offsets it lies between."""
 
     value: Any
-    globals: list[Global]
+    globals: list[PickleGlobal]
     persistent_ids: list[Any]
     start: int
     end: int
 
 
-def parse(reader: Reader, start: int = 0, end: int | None = None) -> Parsed:
+def parse(reader: Reader, start: int = 0, end: int | None = None) -> ParsedPickle:
     """Parses the pickle at `start`. Raises `CorruptError` if there is no whole one."""
-    machine = _Machine(reader, start, reader.size if end is None else end)
+    machine = _Parser(reader, start, reader.size if end is None else end)
     try:
         value = machine.run()
     except EOFError:
@@ -80,7 +80,9 @@ def parse(reader: Reader, start: int = 0, end: int | None = None) -> Parsed:
         raise CorruptError(
             f"{reader.location} is not a valid pickle, at byte {machine.position:,}: {error}."
         ) from error
-    return Parsed(value, list(machine.globals), machine.persistent_ids, start, machine.position)
+    return ParsedPickle(
+        value, list(machine.globals), machine.persistent_ids, start, machine.position
+    )
 
 
 def _text(data: bytes) -> str:
@@ -109,19 +111,19 @@ _LINES: dict[bytes, Callable[[bytes], Any]] = {
     op.FLOAT: float,
     op.UNICODE: lambda line: line.decode("raw-unicode-escape"),
     op.STRING: lambda line: OldString(line[1:-1].decode("unicode-escape"), "latin-1"),
-    op.PERSID: lambda line: Call(PERSISTENT_ID, (_text(line),)),
+    op.PERSID: lambda line: PickleCall(PERSISTENT_ID, (_text(line),)),
 }
 _MEMO_INDEX = {op.BINGET: "<B", op.LONG_BINGET: "<I", op.BINPUT: "<B", op.LONG_BINPUT: "<I"}
 _TUPLES = {op.TUPLE1: 1, op.TUPLE2: 2, op.TUPLE3: 3}
 
 
-class _Machine:
+class _Parser:
     def __init__(self, reader: Reader, start: int, end: int) -> None:
         self.stream, self.position, self.end = reader.stream, start, end
         self.stack: list[Any] = []
         self.below_marks: list[list[Any]] = []
         self.memo: dict[int, Any] = {}
-        self.globals: dict[Global, None] = {}
+        self.globals: dict[PickleGlobal, None] = {}
         self.persistent_ids: list[Any] = []
         self.stream.seek(start)
 
@@ -163,33 +165,33 @@ class _Machine:
         match code:
             case op.REDUCE | op.NEWOBJ:
                 function, args = self._pop(2)
-                return Call(function, _tuple(args))
+                return PickleCall(function, _tuple(args))
             case op.NEWOBJ_EX:
                 function, args, keywords = self._pop(3)
-                return Call(function, (*_tuple(args), keywords))
+                return PickleCall(function, (*_tuple(args), keywords))
             case op.TUPLE:
                 return tuple(self._pop_mark())
             case op.EMPTY_LIST | op.LIST:
                 return self._pop_mark() if code == op.LIST else []
             case op.EMPTY_DICT | op.DICT:
-                return Call(DICT, items=_pairs(self._pop_mark()) if code == op.DICT else [])
+                return PickleCall(DICT, items=_pairs(self._pop_mark()) if code == op.DICT else [])
             case op.EMPTY_SET:
-                return Call(SET)
+                return PickleCall(SET)
             case op.FROZENSET:
-                return Call(FROZENSET, appended=self._pop_mark())
+                return PickleCall(FROZENSET, appended=self._pop_mark())
             case op.GLOBAL:
                 return self._global(_text(self._line()), _text(self._line()))
             case op.STACK_GLOBAL:
                 return self._global(*self._pop(2))
             case op.INST:
                 cls = self._global(_text(self._line()), _text(self._line()))
-                return Call(cls, tuple(self._pop_mark()))
+                return PickleCall(cls, tuple(self._pop_mark()))
             case op.OBJ:
                 cls, *args = self._pop_mark()
-                return Call(cls, tuple(args))
+                return PickleCall(cls, tuple(args))
             case op.BINPERSID:
                 self.persistent_ids.append(self.stack[-1])
-                return Call(PERSISTENT_ID, (self.stack.pop(),))
+                return PickleCall(PERSISTENT_ID, (self.stack.pop(),))
             case op.DUP:
                 return self.stack[-1]
         return NotImplemented
@@ -205,7 +207,7 @@ class _Machine:
                 self.stack[-1].items.extend(_pairs(values))
             case op.BUILD:
                 state = self.stack.pop()
-                if not isinstance(self.stack[-1], Call):
+                if not isinstance(self.stack[-1], PickleCall):
                     raise ValueError("it sets the state of something that it did not create")
                 self.stack[-1].state = state
             case op.POP if self.stack:
@@ -248,10 +250,10 @@ class _Machine:
         self.stream.seek(self.position)
         return blob
 
-    def _global(self, module: Any, name: Any) -> Global:
+    def _global(self, module: Any, name: Any) -> PickleGlobal:
         if not isinstance(module, str) or not isinstance(name, str):
             raise ValueError("a global's name is not a string")
-        found = Global(_PYTHON_2_MODULES.get(module, module), name)
+        found = PickleGlobal(_PYTHON_2_MODULES.get(module, module), name)
         self.globals[found] = None
         return found
 

@@ -6,12 +6,12 @@ from typing import Any, TypeAlias
 
 from jaxckpt._errors import CheckpointError, UnsafePickleError
 from jaxckpt._formats.parsing import parsing
-from jaxckpt._formats.pickle_parser import Blob, Call, Global, OldString, Parsed
+from jaxckpt._formats.pickle_parser import Blob, OldString, ParsedPickle, PickleCall, PickleGlobal
 from jaxckpt._formats.source import Source
 from jaxckpt._storage.location import Reader
 from jaxckpt._tree.nodes import MAX_DEPTH, Array
 
-Rule: TypeAlias = Callable[["Resolver", Call], Any]
+Rule: TypeAlias = Callable[["Resolver", PickleCall], Any]
 
 # A few bytes can refer to one list a billion times over. Real files come nowhere near this.
 _SPARE_VALUES = 1_000_000
@@ -21,20 +21,20 @@ _VALUES_A_BYTE = 4
 class Resolver:
     """Resolves one pickle. Arrays come out as `Array` nodes that have yet to be read."""
 
-    def __init__(self, reader: Reader, find_rule: Callable[[Global], Rule | None]) -> None:
+    def __init__(self, reader: Reader, find_rule: Callable[[PickleGlobal], Rule | None]) -> None:
         self.reader = reader
         self.find_rule = find_rule
-        self.resolved: dict[Call | Blob, Any] = {}
+        self.resolved: dict[PickleCall | Blob, Any] = {}
         self._depth = 0
         self._budget = _SPARE_VALUES
 
-    def run(self, parsed: Parsed) -> Any:
+    def run(self, parsed: ParsedPickle) -> Any:
         self.admit(parsed.globals)
         self._budget += _VALUES_A_BYTE * (parsed.end - parsed.start)
         with parsing(self.reader.location, "pickle"):
             return self(parsed.value)
 
-    def admit(self, names: list[Global]) -> None:
+    def admit(self, names: list[PickleGlobal]) -> None:
         """Refuses a pickle that names anything without a rule, even if it then discards it."""
         if unknown := [name for name in names if self.find_rule(name) is None]:
             raise self.refusal(", ".join(map(str, unknown[:10])))
@@ -45,10 +45,12 @@ class Resolver:
             "run the file's code. If you trust the file, pass trusted=True."
         )
 
-    def unknown(self, record: Call | Global) -> Any:
+    def unknown(self, record: PickleCall | PickleGlobal) -> Any:
         """Returns the value of a record that no rule covers."""
-        name = record.function if isinstance(record, Call) else record
-        raise self.refusal(str(name) if isinstance(name, Global) else "an object as a function")
+        name = record.function if isinstance(record, PickleCall) else record
+        raise self.refusal(
+            str(name) if isinstance(name, PickleGlobal) else "an object as a function"
+        )
 
     def __call__(self, record: Any) -> Any:
         self._spend()
@@ -57,11 +59,11 @@ class Resolver:
                 return record.decode()
             except UnicodeDecodeError:
                 return record.decode("latin-1")
-        if isinstance(record, Global):
+        if isinstance(record, PickleGlobal):
             return self.unknown(record)
-        if not isinstance(record, Call | Blob | list | tuple):
+        if not isinstance(record, PickleCall | Blob | list | tuple):
             return record
-        if isinstance(record, Call | Blob) and record in self.resolved:
+        if isinstance(record, PickleCall | Blob) and record in self.resolved:
             return self.resolved[record]
         with self.deeper():
             return self._compound(record)
@@ -86,11 +88,11 @@ class Resolver:
         finally:
             self._depth -= 1
 
-    def apply(self, call: Call) -> Any:
-        rule = self.find_rule(call.function) if isinstance(call.function, Global) else None
+    def apply(self, call: PickleCall) -> Any:
+        rule = self.find_rule(call.function) if isinstance(call.function, PickleGlobal) else None
         return self.unknown(call) if rule is None else rule(self, call)
 
-    def _compound(self, record: Call | Blob | list[Any] | tuple[Any, ...]) -> Any:
+    def _compound(self, record: PickleCall | Blob | list[Any] | tuple[Any, ...]) -> Any:
         if isinstance(record, list | tuple):
             return type(record)([self(item) for item in record])
         if isinstance(record, Blob):
@@ -109,7 +111,7 @@ class Resolver:
             return value
         return Source.of(value, str(self.reader.location)).load()
 
-    def pairs(self, call: Call) -> list[tuple[Any, Any]]:
+    def pairs(self, call: PickleCall) -> list[tuple[Any, Any]]:
         """Returns the items that the pickle sets on an object."""
         return [(self.now(key), self(value)) for key, value in call.items]
 

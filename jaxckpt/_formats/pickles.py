@@ -7,7 +7,7 @@ import jax
 
 from jaxckpt._errors import CheckpointError, UnsafePickleError
 from jaxckpt._formats import pickle_arrays, pickle_containers
-from jaxckpt._formats.pickle_parser import Global, Parsed, parse
+from jaxckpt._formats.pickle_parser import ParsedPickle, PickleGlobal, parse
 from jaxckpt._formats.pickle_resolver import Resolver, Rule
 from jaxckpt._formats.source import Source
 from jaxckpt._storage.location import Reader
@@ -15,12 +15,12 @@ from jaxckpt._storage.location import Reader
 _RULES = pickle_arrays.RULES | pickle_containers.RULES
 
 
-def find_rule(name: Global) -> Rule | None:
+def find_rule(name: PickleGlobal) -> Rule | None:
     """The allow-list. No global is ever imported or called: a rule builds its value instead."""
     return _RULES.get(name) or pickle_containers.library_rule(name)
 
 
-def read_pickle(reader: Reader, *, trusted: bool, parsed: Parsed | None = None) -> Any:
+def read_pickle(reader: Reader, *, trusted: bool, parsed: ParsedPickle | None = None) -> Any:
     """Returns a pickle's value, for `Source.of`. Its arrays may have yet to be read."""
     try:
         return Resolver(reader, find_rule).run(parsed or parse(reader))
@@ -45,7 +45,7 @@ class _TrustingUnpickler(pickle.Unpickler):
     """Runs what the file asks for, but with today's names for what the libraries have moved."""
 
     def find_class(self, module: str, name: str) -> Any:
-        wanted = Global(module, name)
+        wanted = PickleGlobal(module, name)
         if wanted in pickle_arrays.JAX_ARRAY_BUILDERS:
             return _jax_array
         if wanted in pickle_arrays.SCALAR_TYPES:

@@ -11,12 +11,12 @@ from jaxckpt._models.building import Builder
 from jaxckpt._storage.threads import in_threads, is_worth_dividing
 from jaxckpt._tree.assemble import assemble
 from jaxckpt._tree.dtypes import HostArray, as_bytes
-from jaxckpt._tree.fit import Copy, Fitting
+from jaxckpt._tree.fit import Fitting, TiedValue
 from jaxckpt._tree.flatten import flatten
 from jaxckpt._tree.host import whole_values
 from jaxckpt._tree.nodes import Array, Constant, Data, Node, arrays, leaves, path_name
 from jaxckpt._tree.placing import Device, Placing
-from jaxckpt._tree.shards import Boxes, Parts, Shards, joined
+from jaxckpt._tree.shards import Boxes, HostValues, Shards, joined
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Source:
     metrics: dict[str, Any] | None = None
     config: dict[str, Any] | None = None
     processes: int | None = None
-    read_parts: Callable[[Sequence[Array], Boxes], Parts] | None = None
+    read_parts: Callable[[Sequence[Array], Boxes], HostValues] | None = None
 
     @staticmethod
     def of(tree: Any, label: str) -> "Source":
@@ -62,7 +62,7 @@ class Source:
         parts = self._read(arrays(self.root) if nodes is None else nodes, {})
         return {node: joined(value) for node, value in parts.items()}
 
-    def _read(self, nodes: Sequence[Array], boxes: Boxes) -> Parts:
+    def _read(self, nodes: Sequence[Array], boxes: Boxes) -> HostValues:
         return self.read_parts(nodes, boxes) if self.read_parts else read_origins(*nodes)
 
     def load(self) -> Any:
@@ -90,7 +90,7 @@ class Source:
         build = (builder or Builder(self.label, fitting.shared)).build
         return lambda: assemble(root, data, placing, build)
 
-    def _check_copies(self, copies: Sequence[Copy], data: Parts) -> None:
+    def _check_copies(self, copies: Sequence[TiedValue], data: HostValues) -> None:
         rows = [
             (path_name(copy.path), f"differs from {path_name(copy.first_path)}")
             for copy in copies
@@ -105,13 +105,13 @@ class Source:
             )
 
 
-def _paired_arrays(copy: Copy) -> list[tuple[Array, Array]]:
+def _paired_arrays(copy: TiedValue) -> list[tuple[Array, Array]]:
     first, second = dict(leaves(copy.first)), dict(leaves(copy.node))
     pairs = [(first.get(path), leaf) for path, leaf in second.items()]
     return [(a, b) for a, b in pairs if isinstance(a, Array) and isinstance(b, Array)]
 
 
-def _is_equal(copy: Copy, data: Parts) -> bool:
+def _is_equal(copy: TiedValue, data: HostValues) -> bool:
     """Compares bits. What both places share with a third is compared there, and is not in here."""
     first = dict(leaves(copy.first))
     for path, leaf in leaves(copy.node):

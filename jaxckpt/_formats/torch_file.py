@@ -10,10 +10,10 @@ from typing import Any
 from jaxckpt._errors import CheckpointError
 from jaxckpt._formats.lazy import MemoryReader, fill_from
 from jaxckpt._formats.parsing import check_header_size, cut_short, parsing
-from jaxckpt._formats.pickle_parser import Blob, Call, Parsed, parse
+from jaxckpt._formats.pickle_parser import Blob, ParsedPickle, PickleCall, parse
 from jaxckpt._formats.torch_pickle import FROM_BYTES, STORAGE_DTYPES, TorchResolver
-from jaxckpt._formats.torch_tensors import Storage
-from jaxckpt._formats.zips import Archive
+from jaxckpt._formats.torch_tensors import TorchStorage
+from jaxckpt._formats.zips import ZipArchive
 from jaxckpt._storage.location import Reader
 from jaxckpt._tree.dtypes import dtype_from_name
 
@@ -21,13 +21,13 @@ MAGIC = 0x1950A86A20F9469CFC6C
 _MAX_PICKLE = 1 << 30
 
 
-def zip_prefix(archive: Archive) -> str | None:
+def zip_prefix(archive: ZipArchive) -> str | None:
     """Returns the folder within a PyTorch archive, with its slash; None for any other archive."""
     found = [name for name in archive.entries if name.rpartition("/")[2] == "data.pkl"]
     return min(found, key=len).removesuffix("data.pkl") if found else None
 
 
-def read_zip(archive: Archive, prefix: str) -> Any:
+def read_zip(archive: ZipArchive, prefix: str) -> Any:
     where = archive.reader.location
     if f"{prefix}constants.pkl" in archive.entries:
         raise CheckpointError(
@@ -38,11 +38,13 @@ def read_zip(archive: Archive, prefix: str) -> Any:
     written = archive.member(order).read(0, 6) if order in archive.entries else b"little"
     member = functools.cache(archive.member)
 
-    def storage(resolve: TorchResolver, call: Call) -> Storage:
+    def storage(resolve: TorchResolver, call: PickleCall) -> TorchStorage:
         _, cls, key, *_ = call.args[0]
         data = member(f"{prefix}data/{resolve(key)}")
         dtype = dtype_from_name(STORAGE_DTYPES[cls.name])
-        return Storage(dtype, data.size, data.read_into, swapped=written != sys.byteorder.encode())
+        return TorchStorage(
+            dtype, data.size, data.read_into, swapped=written != sys.byteorder.encode()
+        )
 
     pickle = member(f"{prefix}data.pkl")
     check_header_size(where, pickle.size, _MAX_PICKLE)
@@ -58,9 +60,9 @@ def read_legacy(reader: Reader, start: int = 0, end: int | None = None) -> Any:
         pickles.append(parse(reader, start, end))
         start = pickles[-1].end
     *_, content, keys = pickles
-    storages: dict[Any, Storage] = {}
+    storages: dict[Any, TorchStorage] = {}
 
-    def storage(resolve: TorchResolver, call: Call) -> Any:
+    def storage(resolve: TorchResolver, call: PickleCall) -> Any:
         kind, cls, *rest = call.args[0]
         if resolve(kind) == "module":
             # The class of a pickled module, with its source text.
@@ -81,7 +83,7 @@ def read_legacy(reader: Reader, start: int = 0, end: int | None = None) -> Any:
         for key in resolve.run(keys):
             dtype = dtype_from_name(STORAGE_DTYPES[classes[key].name])
             count = struct.unpack("<Q", reader.read(start, 8))[0] if start + 8 <= end else 0
-            storages[key] = Storage(
+            storages[key] = TorchStorage(
                 dtype,
                 count * dtype.itemsize,
                 _shifted(fill_from(reader), start + 8),
@@ -96,11 +98,11 @@ def _shifted(fill: Callable[[int, memoryview], None], by: int) -> Callable[[int,
     return lambda offset, memory: fill(by + offset, memory)
 
 
-def read_plain_pickle(reader: Reader, parsed: Parsed) -> Any:
+def read_plain_pickle(reader: Reader, parsed: ParsedPickle) -> Any:
     """Reads tensors that `pickle.dump` wrote: each storage is a whole file of the older kind."""
 
     @functools.cache
-    def storage(resolve: TorchResolver, call: Call) -> Any:
+    def storage(resolve: TorchResolver, call: PickleCall) -> Any:
         if call.function != FROM_BYTES:
             raise ValueError("it refers to a storage that it does not hold")
         if isinstance(data := call.args[0], Blob):

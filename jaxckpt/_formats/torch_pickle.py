@@ -9,11 +9,18 @@ import numpy as np
 
 from jaxckpt._errors import UnsafePickleError
 from jaxckpt._formats import pickles
-from jaxckpt._formats.pickle_parser import DICT, FROZENSET, PERSISTENT_ID, SET, Call, Global
+from jaxckpt._formats.pickle_parser import (
+    DICT,
+    FROZENSET,
+    PERSISTENT_ID,
+    SET,
+    PickleCall,
+    PickleGlobal,
+)
 from jaxckpt._formats.pickle_resolver import Resolver, Rule
 from jaxckpt._formats.placeholder import Placeholder
 from jaxckpt._formats.source import Unreadable
-from jaxckpt._formats.torch_tensors import Storage, tensor
+from jaxckpt._formats.torch_tensors import TorchStorage, tensor
 from jaxckpt._storage.location import Reader
 from jaxckpt._tree import classes
 from jaxckpt._tree.constants import is_encodable
@@ -47,29 +54,31 @@ _UNREADABLE = {
     "_rebuild_wrapper_subclass": "a tensor subclass, such as a DTensor; save a plain tensor",
 }
 _MAX_EXPANSIONS, _MAX_OBJECT_DEPTH = 8, 16
-FROM_BYTES = Global("torch.storage", "_load_from_bytes")
+FROM_BYTES = PickleGlobal("torch.storage", "_load_from_bytes")
 
 
 class TorchResolver(Resolver):
     """Resolves a PyTorch pickle. It refuses no global, and builds none that it does not know.
 
     Args:
-        storage: Returns the `Storage` for a persistent id, or for a storage pickled as bytes.
+        storage: Returns the `TorchStorage` for a persistent id, or for a storage pickled as bytes.
     """
 
-    def __init__(self, reader: Reader, storage: Callable[["TorchResolver", Call], Storage]) -> None:
+    def __init__(
+        self, reader: Reader, storage: Callable[["TorchResolver", PickleCall], TorchStorage]
+    ) -> None:
         self._rules = {**_RULES, PERSISTENT_ID: storage, FROM_BYTES: storage}
         super().__init__(reader, self._find_rule)
-        self._open: set[Call] = set()
-        self._expansions: collections.Counter[Call] = collections.Counter()
+        self._open: set[PickleCall] = set()
+        self._expansions: collections.Counter[PickleCall] = collections.Counter()
 
-    def _find_rule(self, name: Global) -> Rule | None:
+    def _find_rule(self, name: PickleGlobal) -> Rule | None:
         return self._rules.get(name) or pickles.find_rule(name)  # type: ignore[return-value]
 
-    def admit(self, names: list[Global]) -> None:
+    def admit(self, names: list[PickleGlobal]) -> None:
         pass
 
-    def apply(self, call: Call) -> Any:
+    def apply(self, call: PickleCall) -> Any:
         try:
             return super().apply(call)
         except UnsafePickleError:
@@ -81,17 +90,17 @@ class TorchResolver(Resolver):
             # A set of tensors. Arrays cannot be hashed.
             return self(call.args[0] if call.args else call.appended)
 
-    def pairs(self, call: Call) -> list[tuple[Any, Any]]:
+    def pairs(self, call: PickleCall) -> list[tuple[Any, Any]]:
         """Names the keys that are objects. A pickled optimizer keys its state by tensors."""
         pairs = []
         for index, (record, value) in enumerate(call.items):
             if not is_encodable(key := self(record)) and not isinstance(key, np.generic):
-                key = str(record) if isinstance(record, Global) else f"<key {index}>"
+                key = str(record) if isinstance(record, PickleGlobal) else f"<key {index}>"
             pairs.append((key, self(value)))
         return pairs
 
-    def unknown(self, record: Call | Global) -> Any:
-        if isinstance(record, Global) or record in self._open:
+    def unknown(self, record: PickleCall | PickleGlobal) -> Any:
+        if isinstance(record, PickleGlobal) or record in self._open:
             return Placeholder(_name(record))
         if _module_fields(self, record) is not None:
             return collections.OrderedDict(self._state_dict(record, ""))
@@ -105,7 +114,7 @@ class TorchResolver(Resolver):
         finally:
             self._open.remove(record)
 
-    def _object(self, call: Call) -> Any:
+    def _object(self, call: PickleCall) -> Any:
         if call.items:
             # A subclass of dict, such as Lightning's hyper-parameters.
             return dict(self.pairs(call))
@@ -137,27 +146,27 @@ class TorchResolver(Resolver):
 
 
 def _name(record: Any) -> str:
-    record = record.function if isinstance(record, Call) else record
-    if isinstance(record, Call) and record.function == PERSISTENT_ID:
+    record = record.function if isinstance(record, PickleCall) else record
+    if isinstance(record, PickleCall) and record.function == PERSISTENT_ID:
         # The older format gives a module's class as ("module", class, file, source text).
         record = record.args[0][1]
-    return str(record) if isinstance(record, Global) else "object"
+    return str(record) if isinstance(record, PickleGlobal) else "object"
 
 
 def _module_fields(resolve: Resolver, record: Any) -> dict[str, Any] | None:
     """Returns the attributes of a pickled `nn.Module`, or None for anything else."""
-    state = record.state if isinstance(record, Call) else None
-    if not isinstance(state, Call) or state.function != DICT:
+    state = record.state if isinstance(record, PickleCall) else None
+    if not isinstance(state, PickleCall) or state.function != DICT:
         return None
     fields = resolve.fields(state)
     return fields if {"_parameters", "_buffers", "_modules"} <= fields.keys() else None
 
 
-def names_torch(names: list[Global]) -> bool:
+def names_torch(names: list[PickleGlobal]) -> bool:
     return any(classes.in_package(name.module, "torch") for name in names)
 
 
-def _tensor(resolve: Resolver, call: Call) -> Any:
+def _tensor(resolve: Resolver, call: PickleCall) -> Any:
     storage, offset, shape, strides = resolve(call.args[:4])
     rest = call.args[6:]
     if call.function.name == "_rebuild_tensor_v3":
@@ -169,37 +178,37 @@ def _tensor(resolve: Resolver, call: Call) -> Any:
     return tensor(storage, offset, shape, strides, resolve(rest[0]) if rest else None)
 
 
-def _first_argument(resolve: Resolver, call: Call) -> Any:
+def _first_argument(resolve: Resolver, call: PickleCall) -> Any:
     return resolve(call.args[0])
 
 
-def _subclass(resolve: Resolver, call: Call) -> Any:
+def _subclass(resolve: Resolver, call: PickleCall) -> Any:
     function, _, args, _ = call.args
-    return resolve(Call(function, args))
+    return resolve(PickleCall(function, args))
 
 
-def _from_device(resolve: Resolver, call: Call) -> Any:
+def _from_device(resolve: Resolver, call: PickleCall) -> Any:
     """Tensors of XLA and some other devices are stored by value, in a dtype that may be wider."""
     array, dtype = resolve(call.args[0]), dtype_from_name(call.args[1].name)
     return dataclasses.replace(array, dtype=dtype.name, origin=lambda: array.origin().astype(dtype))
 
 
-def _unreadable(resolve: Resolver, call: Call) -> Unreadable:
+def _unreadable(resolve: Resolver, call: PickleCall) -> Unreadable:
     return Unreadable(_UNREADABLE[call.function.name])
 
 
-def _in_utils(rule: Rule, *names: str) -> dict[Global, Rule]:
-    return {Global("torch._utils", name): rule for name in names}
+def _in_utils(rule: Rule, *names: str) -> dict[PickleGlobal, Rule]:
+    return {PickleGlobal("torch._utils", name): rule for name in names}
 
 
-_RULES: dict[Global, Rule] = {
+_RULES: dict[PickleGlobal, Rule] = {
     **_in_utils(_tensor, "_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"),
     **_in_utils(_first_argument, "_rebuild_parameter", "_rebuild_parameter_with_state"),
     **_in_utils(_from_device, "_rebuild_xla_tensor", "_rebuild_device_tensor_from_numpy"),
     **_in_utils(_from_device, "_rebuild_device_tensor_from_cpu_tensor"),
     **_in_utils(_unreadable, *_UNREADABLE),
-    Global("torch._tensor", "_rebuild_from_type"): _subclass,
-    Global("torch._tensor", "_rebuild_from_type_v2"): _subclass,
-    Global("torch.nn.parameter", "Parameter"): _first_argument,
-    Global("torch", "Size"): _first_argument,
+    PickleGlobal("torch._tensor", "_rebuild_from_type"): _subclass,
+    PickleGlobal("torch._tensor", "_rebuild_from_type_v2"): _subclass,
+    PickleGlobal("torch.nn.parameter", "Parameter"): _first_argument,
+    PickleGlobal("torch", "Size"): _first_argument,
 }

@@ -18,7 +18,7 @@ _DEFERRED = {"conj": np.conjugate, "neg": np.negative}
 
 
 @dataclasses.dataclass(frozen=True)
-class Storage:
+class TorchStorage:
     """A run of bytes that the file has been seen to hold.
 
     Attributes:
@@ -33,7 +33,11 @@ class Storage:
 
 
 def tensor(
-    storage: Storage, offset: Any, shape: Any, strides: Any, flags: dict[str, bool] | None = None
+    storage: TorchStorage,
+    offset: Any,
+    shape: Any,
+    strides: Any,
+    flags: dict[str, bool] | None = None,
 ) -> Array:
     """Returns a view of `storage`, not yet read. Raises `ValueError` if it does not lie within it.
 
@@ -59,7 +63,7 @@ class _View:
 
     from_torch = True
 
-    storage: Storage
+    storage: TorchStorage
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -86,7 +90,7 @@ def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
 
 
-def _gather(storage: Storage, offset: int, strides: Sequence[int], into: HostArray) -> None:
+def _gather(storage: TorchStorage, offset: int, strides: Sequence[int], into: HostArray) -> None:
     """Fills `into` from a strided view, holding at most `_MAX_SPAN` of the storage at a time."""
     size = into.itemsize
     layout = list(zip(into.shape, strides, into.strides, strict=True))

@@ -24,7 +24,7 @@ _MOST_THAT_DEFLATE_SHRINKS = 1032
 _BLOCK = 2 << 20
 
 
-class Archive:
+class ZipArchive:
     def __init__(self, reader: Reader) -> None:
         self.reader = reader
         if b"PK\x05\x06" not in reader.read(max(0, reader.size - 66000), 66000):
@@ -49,17 +49,17 @@ class Archive:
         with parsing(self.reader.location, "zip archive", *_ZIP_ERRORS):
             yield
 
-    def member(self, name: str) -> "Member":
+    def member(self, name: str) -> "ZipMember":
         if name not in self.entries:
             raise CorruptError(f"{self.reader.location} lacks its member {name}.")
         with self.parsing():
-            return Member(self, self.entries[name])
+            return ZipMember(self, self.entries[name])
 
 
-class Member:
+class ZipMember:
     """One member, whose declared size has been checked against the archive's."""
 
-    def __init__(self, archive: Archive, entry: zipfile.ZipInfo) -> None:
+    def __init__(self, archive: ZipArchive, entry: zipfile.ZipInfo) -> None:
         self._archive, self._entry, reader = archive, entry, archive.reader
         self.size = entry.file_size
         self._stored = entry.compress_type == zipfile.ZIP_STORED

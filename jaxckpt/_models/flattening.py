@@ -13,7 +13,7 @@ import numpy as np
 from jaxckpt._compat import jax_versions
 from jaxckpt._errors import CheckpointError, warn
 from jaxckpt._models import equinox, nnx, stateful
-from jaxckpt._tree.flatten import Walk
+from jaxckpt._tree.flatten import Flattener
 from jaxckpt._tree.nodes import NONE, Array, Branch, BranchKind, Constant, Node, Path, path_name
 
 _ELSEWHERE = Branch("none", {})
@@ -21,7 +21,7 @@ _ELSEWHERE = Branch("none", {})
 
 
 @dataclasses.dataclass(frozen=True)
-class Captured:
+class FlattenedTree:
     """A tree that is about to be saved.
 
     Attributes:
@@ -55,16 +55,16 @@ class AbstractRef:
         self.shape = shape
 
 
-def flatten_for_saving(tree: Any, where: str) -> Captured:
+def flatten_for_saving(tree: Any, where: str) -> FlattenedTree:
     """Takes the state of each stateful object, and leaves out what a module has twice.
 
     Raises:
         CheckpointError: Naming the leaves that cannot be stored.
     """
-    walk = _SavingWalk(where, saving=True)
+    walk = _SavingFlattener(where, saving=True)
     root = walk.visit(tree, (), 0)
     walk.check_storable()
-    return Captured(root, walk.live, walk.states)
+    return FlattenedTree(root, walk.live, walk.states)
 
 
 def flatten_template(tree: Any, where: str, *, in_place: bool = False) -> Node:
@@ -73,7 +73,7 @@ def flatten_template(tree: Any, where: str, *, in_place: bool = False) -> Node:
     Args:
         in_place: Whether its live objects are going to be updated, rather than copied.
     """
-    return _TemplateWalk(where, saving=False, in_place=in_place).visit(tree, (), 0)
+    return _TemplateFlattener(where, saving=False, in_place=in_place).visit(tree, (), 0)
 
 
 def places_of_shared(node: Node, path: Path = ()) -> Iterator[tuple[Hashable, Path]]:
@@ -106,7 +106,7 @@ def _holds_arrays(function: Any) -> bool:
     return any(isinstance(value, jax.Array | np.ndarray) for value in held)
 
 
-class _ModelWalk(Walk, abc.ABC):
+class _ModelFlattener(Flattener, abc.ABC):
     """What saving and templates have in common."""
 
     def container(self, value: Any, kind: BranchKind, path: Path, depth: int) -> Node:
@@ -150,7 +150,7 @@ class _ModelWalk(Walk, abc.ABC):
 
 
 @dataclasses.dataclass
-class _SavingWalk(_ModelWalk):
+class _SavingFlattener(_ModelFlattener):
     """Stores a module as `nnx.state` has it: a shared object at the first of its places only.
 
     Attributes:
@@ -232,11 +232,11 @@ class _SavingWalk(_ModelWalk):
                     "template. To save them, make it a pytree, such as a jax.tree_util.Partial."
                 )
             return NONE
-        return Walk.other(self, value, path, depth, reason)
+        return Flattener.other(self, value, path, depth, reason)
 
 
 @dataclasses.dataclass
-class _TemplateWalk(_ModelWalk):
+class _TemplateFlattener(_ModelFlattener):
     """Shows a shared object at each of its places, with the same `identity`.
 
     Attributes:

@@ -6,19 +6,19 @@ import numpy as np
 
 from jaxckpt._tree.dtypes import HostArray
 from jaxckpt._tree.nodes import Array, Constant, Node, Path, leaves, path_name
-from jaxckpt._tree.shards import Parts, Shards
+from jaxckpt._tree.shards import HostValues, Shards
 
 _CHUNK = 1 << 18
 # A 16-bit float is NaN or infinite if all these bits are set. NumPy's own test is slow for them.
 _EXPONENT_BITS = {"bfloat16": 0x7F80, "float16": 0x7C00}
 
 
-def is_finite(root: Node, data: Parts) -> bool:
+def is_finite(root: Node, data: HostValues) -> bool:
     """Whether no leaf holds NaN or infinity, in the parts of it that this process has."""
     return not any(_count_bad(leaf, data, allow_infinity=False) for _, leaf in leaves(root))
 
 
-def non_finite(root: Node, data: Parts) -> list[tuple[str, str]]:
+def non_finite(root: Node, data: HostValues) -> list[tuple[str, str]]:
     """Returns the name of each leaf of a state that shows a divergence, and how much of it does.
 
     NaN always does. Infinity is the usual first value of a best loss, so it is allowed in `extras`,
@@ -40,7 +40,7 @@ def _may_be_infinite(path: Path, leaf: Array | Constant) -> bool:
     return path[0] == "extras" or (is_scalar and path[0] != "params")
 
 
-def _count_bad(leaf: Array | Constant, data: Parts, *, allow_infinity: bool) -> int:
+def _count_bad(leaf: Array | Constant, data: HostValues, *, allow_infinity: bool) -> int:
     if isinstance(leaf, Constant):
         if not isinstance(leaf.value, float | complex):
             return 0

@@ -31,7 +31,7 @@ def check_dtypes(dtypes: object) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Difference:
+class Mismatch:
     path: Path
     cause: Literal["missing", "unexpected", "shape", "dtype"]
     saved: Node | None
@@ -45,7 +45,7 @@ class Difference:
 
 
 @dataclasses.dataclass(frozen=True)
-class Copy:
+class TiedValue:
     """A second stored value for an object that the template shares. It must equal the first."""
 
     path: Path
@@ -77,9 +77,9 @@ class Fitting:
     selection: Selection | None = None
     records: Literal["none", "python", "scalars"] = "none"
     targets: dict[Array, Array] = dataclasses.field(default_factory=dict)
-    differences: list[Difference] = dataclasses.field(default_factory=list)
+    differences: list[Mismatch] = dataclasses.field(default_factory=list)
     shared: dict[Hashable, Branch] = dataclasses.field(default_factory=dict)
-    copies: list[Copy] = dataclasses.field(default_factory=list)
+    copies: list[TiedValue] = dataclasses.field(default_factory=list)
     stateful: dict[Path, Node] = dataclasses.field(default_factory=dict)
     _first_paths: dict[Hashable, Path] = dataclasses.field(default_factory=dict)
     _absent: list[tuple[Path, Branch]] = dataclasses.field(default_factory=list)
@@ -102,7 +102,7 @@ class Fitting:
         first_path = self._first_paths.setdefault(wanted.identity, path)
         if first is fitted:
             return fitted
-        self.copies.append(Copy(path, fitted, first_path, first))
+        self.copies.append(TiedValue(path, fitted, first_path, first))
         return _reference(wanted)
 
     def _fit_node(self, saved: Node, wanted: Node, path: Path) -> Node:
@@ -122,7 +122,7 @@ class Fitting:
         if isinstance(saved, Branch) and isinstance(wanted, Branch):
             return self._fit_branch(saved, wanted, path)
         if not _constants_match(saved, wanted):
-            self.differences.append(Difference(path, "shape", saved, wanted))
+            self.differences.append(Mismatch(path, "shape", saved, wanted))
         return saved
 
     def _as_record(self, saved: Node, wanted: Node, path: Path) -> Node | None:
@@ -151,7 +151,7 @@ class Fitting:
             # A sparse array, or an array of strings.
             if saved.details["shape"] != details["shape"]:
                 remark = f"saved with shape {saved.details['shape']}, wanted {details['shape']}"
-                self.differences.append(Difference(path, "shape", saved, wanted, remark))
+                self.differences.append(Mismatch(path, "shape", saved, wanted, remark))
                 return saved
             details = saved.details
         outer = self._within_nnx, self._within_class
@@ -189,7 +189,7 @@ class Fitting:
                 children[key] = selection.part_of(child, here)
             elif not ignores_empty or any(leaves(child)):
                 extra: list[tuple[Path, Node]] = [*leaves(child, here)] or [(here, child)]
-                self.differences += [Difference(at, "unexpected", leaf, None) for at, leaf in extra]
+                self.differences += [Mismatch(at, "unexpected", leaf, None) for at, leaf in extra]
         return children
 
     def missing(self, wanted: Node, path: Path) -> Node:
@@ -200,13 +200,13 @@ class Fitting:
             return _reference(wanted)
         if isinstance(wanted, Branch) and wanted.children:
             return self._missing_children(wanted, path)
-        self.differences.append(Difference(path, "missing", None, wanted))
+        self.differences.append(Mismatch(path, "missing", None, wanted))
         return wanted
 
     def _missing_children(self, wanted: Branch, path: Path) -> Branch:
         is_empty = not _holds_data(wanted) and wanted.identity is None
         if is_empty or wanted.role == "stateful":
-            self.differences.append(Difference(path, "missing", None, wanted))
+            self.differences.append(Mismatch(path, "missing", None, wanted))
         children = {
             key: self.missing(child, child_path(path, wanted.kind, key))
             if _holds_data(child)
@@ -235,9 +235,9 @@ class Fitting:
             self.dtypes == "cast" and "key" not in (saved.kind, wanted.kind)
         )
         if saved.shape != wanted.shape:
-            self.differences.append(Difference(path, "shape", saved, wanted))
+            self.differences.append(Mismatch(path, "shape", saved, wanted))
         elif saved.dtype != wanted.dtype and not convertible:
-            self.differences.append(Difference(path, "dtype", saved, wanted))
+            self.differences.append(Mismatch(path, "dtype", saved, wanted))
         elif self.dtypes == "cast" or saved.dtype == wanted.dtype:
             self.targets[saved] = wanted
         else:

@@ -34,7 +34,7 @@ def flatten(tree: Any, where: str) -> Node:
     Nothing is refused: a leaf of an unknown type becomes a `Constant`, and a leaf that is an
     `Array` node already, not yet read, stays one.
     """
-    return Walk(where, saving=False).visit(tree, (), 0)
+    return Flattener(where, saving=False).visit(tree, (), 0)
 
 
 class _UnstorableError(Exception):
@@ -42,7 +42,7 @@ class _UnstorableError(Exception):
 
 
 @dataclasses.dataclass
-class Walk:
+class Flattener:
     """One pass over a tree. A subclass adds kinds of objects through `container` and `other`.
 
     Attributes:

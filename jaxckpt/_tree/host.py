@@ -11,13 +11,13 @@ import numpy as np
 from jaxckpt._errors import CheckpointError
 from jaxckpt._tree.dtypes import HostArray
 from jaxckpt._tree.nodes import Array, type_name
-from jaxckpt._tree.shards import Parts, Shards, Shares, is_spread
+from jaxckpt._tree.shards import HostValues, ShardAssigner, Shards, is_spread
 
 _JAX = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (jax, jaxlib))
 _RUN_PROGRAMS = ("ExecuteReplicated.__call__", "apply_primitive")
 
 
-def snapshot(live: Mapping[Array, Any], *, copy: bool) -> Parts:
+def snapshot(live: Mapping[Array, Any], *, copy: bool) -> HostValues:
     """Returns the values of `live` as NumPy arrays; of a sharded one, this process's share.
 
     Args:
@@ -26,7 +26,7 @@ def snapshot(live: Mapping[Array, Any], *, copy: bool) -> Parts:
     """
     data: dict[Array, HostArray | Shards] = {}
     whole, spread, copied = {}, {}, set()
-    shares, is_alone = Shares(), jax.process_count() == 1
+    shares, is_alone = ShardAssigner(), jax.process_count() == 1
     is_cpu = jax.default_backend() == "cpu"
     for node, value in live.items():
         if node.kind not in ("jax", "key"):

@@ -56,7 +56,7 @@ class Shards:
                 view(part, own, shared)[...] = view(values, box, shared)
 
 
-Parts: TypeAlias = Mapping[Array, HostArray | Shards]
+HostValues: TypeAlias = Mapping[Array, HostArray | Shards]
 
 
 def joined(value: HostArray | Shards) -> HostArray:
@@ -119,7 +119,7 @@ def is_spread(value: Any) -> bool:
     return not (value.is_fully_addressable and value.is_fully_replicated)
 
 
-class Shares:
+class ShardAssigner:
     """Picks the one process that takes each distinct shard, so that their loads come out even.
 
     Every process makes the same picks, if it asks about the same arrays in the same order.

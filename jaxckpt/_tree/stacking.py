@@ -12,12 +12,12 @@ import numpy as np
 
 from jaxckpt._tree.dtypes import HostArray, dtype_name
 from jaxckpt._tree.nodes import Array, Branch, Constant, Node, arrays, leaves
-from jaxckpt._tree.shards import Parts, Shards
+from jaxckpt._tree.shards import HostValues, Shards
 
 _MANY = 100
 
 
-def stacked(items: Mapping[str, Node], data: Parts) -> tuple[dict[str, Node], Parts]:
+def stacked(items: Mapping[str, Node], data: HostValues) -> tuple[dict[str, Node], HostValues]:
     """Returns the items and their data, with one array in place of each such container."""
     result = dict(data)
 
@@ -37,7 +37,7 @@ def stacked(items: Mapping[str, Node], data: Parts) -> tuple[dict[str, Node], Pa
     return {name: visit(node) for name, node in items.items()}, result
 
 
-def _stack(node: Branch, data: Parts) -> HostArray | None:
+def _stack(node: Branch, data: HostValues) -> HostArray | None:
     """Returns the array for a list or a dict that is a record of Python values and scalars.
 
     Scalars of NumPy and JAX are laid end to end: as a vector if they have one dtype, else as bytes.
@@ -98,7 +98,7 @@ class Unstacking:
         """Returns the stored array that holds the values of `node`."""
         return self.places[node][0] if node in self.places else node
 
-    def value(self, node: Array, data: Parts) -> HostArray | Shards:
+    def value(self, node: Array, data: HostValues) -> HostArray | Shards:
         if node not in self.places:
             return data[node]
         stack, offset = self.places[node]
