@@ -7,7 +7,7 @@ from absl import flags
 
 from jaxckpt._cli.output import UsageError, print_json, print_table, printable, working
 from jaxckpt._display import number_text
-from jaxckpt.evaluation._compare import METRICS, comparison
+from jaxckpt.evaluation import COMPARED_METRICS, comparison_rows
 
 USAGE = "eval RUN..."
 
@@ -21,7 +21,7 @@ def run(values: flags.FlagValues, *paths: str) -> int:
     if values.json and values.csv:
         raise UsageError("Choose one of --json and --csv.")
     with working("Evaluating"):
-        rows = comparison(paths, values.name, values.trusted)
+        rows = comparison_rows(paths, values.name, values.trusted)
     if values.json:
         print_json(rows)
     elif values.csv:
@@ -29,7 +29,7 @@ def run(values: flags.FlagValues, *paths: str) -> int:
         csv.writer(sys.stdout, lineterminator="\n").writerows(map(_cell, row) for row in table)
     else:
         cells = [[*map(number_text, row.values())] for row in rows]
-        print_table(list(rows[0]), cells, numeric=METRICS)
+        print_table(list(rows[0]), cells, numeric=COMPARED_METRICS)
     return 0
 
 

@@ -1,14 +1,24 @@
-"""Predictions: writing them beside a run's saves, reading them back, and analysing them."""
+"""Predictions: writing them beside a run's saves, reading them back, and analysing them.
 
-from jaxckpt.evaluation._compare import compare
-from jaxckpt.evaluation._conformal import conformal
-from jaxckpt.evaluation._metrics import evaluate
-from jaxckpt.evaluation._pickles import PickleReader, PickleWriter, create_writer, load_predictions
+Only the names in `__all__` are public. The others are imported here for the command line.
+"""
+
+from jaxckpt.evaluation._metrics.multiclass import evaluate
 from jaxckpt.evaluation._plots import plot_confusion, plot_history, plot_reliability, plot_set_sizes
-from jaxckpt.evaluation._predict import predict
-from jaxckpt.evaluation._reader import PredictionReader
-from jaxckpt.evaluation._store import list_predictions
-from jaxckpt.evaluation._writer import PredictionWriter
+from jaxckpt.evaluation._statistics.compare import COMPARED_METRICS as COMPARED_METRICS
+from jaxckpt.evaluation._statistics.compare import compare
+from jaxckpt.evaluation._statistics.compare import comparison_rows as comparison_rows
+from jaxckpt.evaluation._statistics.conformal import conformal
+from jaxckpt.evaluation._store.directory import list_predictions
+from jaxckpt.evaluation._store.pickles import (
+    PickleReader,
+    PickleWriter,
+    create_writer,
+    load_predictions,
+)
+from jaxckpt.evaluation._store.predict import predict
+from jaxckpt.evaluation._store.reader import PredictionReader
+from jaxckpt.evaluation._store.writer import PredictionWriter
 
 __all__ = [
     "PickleReader",

@@ -12,7 +12,7 @@ from jaxckpt._checkpoint.sources import existing
 from jaxckpt._display import analysis_library
 from jaxckpt._errors import CheckpointError, MismatchError, NotFoundError, choices
 from jaxckpt._storage.location import PathLike
-from jaxckpt.evaluation._metrics import evaluate
+from jaxckpt.evaluation._metrics.multiclass import evaluate
 
 _MOST_LABELLED = 25
 

@@ -12,7 +12,7 @@ from jaxckpt._compat import flax_versions
 from jaxckpt._errors import CheckpointError, choices
 from jaxckpt.convert._proof.slots import order_of_use
 from jaxckpt.convert._proof.tracing import graph_of
-from jaxckpt.training._leaves import Selection, layer_of, map_named, named_leaves, selected
+from jaxckpt.training._leaves import LeafSelection, layer_of, map_named, named_leaves, selected
 
 if TYPE_CHECKING:
     import optax
@@ -32,7 +32,7 @@ def _labelled(label_of: Callable[[str], str], params: Any) -> Any:
     return flax_versions.partition_labels(map_named(lambda name, _: label_of(name), params))
 
 
-def freeze(tx: "optax.GradientTransformation", trainable: Selection) -> Any:
+def freeze(tx: "optax.GradientTransformation", trainable: LeafSelection) -> Any:
     """Returns an optimizer that leaves the other leaves bit for bit, and holds no state for them.
 
     Args:
@@ -80,7 +80,7 @@ def unfreeze_gradually(
     every: int = 1,
     per_step: int = 1,
     maximum: int | None = None,
-    only: Selection | None = None,
+    only: LeafSelection | None = None,
     clip_norm: float | None = None,
 ) -> Any:
     """Returns an optimizer that trains more and more layers, starting from the output end.

@@ -13,7 +13,7 @@ _Shape = tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
-class Layer:
+class KernelLayout:
     """A layer that has a kernel.
 
     Attributes:
@@ -39,7 +39,7 @@ def parent(name: str) -> str:
     return name.rpartition("/")[0]
 
 
-def layers_of(shapes: Mapping[str, _Shape], weights: Any) -> dict[str, Layer]:
+def layers_of(shapes: Mapping[str, _Shape], weights: Any) -> dict[str, KernelLayout]:
     """Returns the layers that have a kernel, by their paths. A norm has none."""
     layers = {}
     for name, shape in shapes.items():
@@ -50,7 +50,7 @@ def layers_of(shapes: Mapping[str, _Shape], weights: Any) -> dict[str, Layer]:
     return layers
 
 
-def _layer(name: str, shapes: Mapping[str, _Shape], is_equinox: bool) -> Layer | None:
+def _layer(name: str, shapes: Mapping[str, _Shape], is_equinox: bool) -> KernelLayout | None:
     shape, bias = shapes[name], _bias_shape(parent(name), shapes)
     is_weight = last_part(name) == "weight"
     if is_weight and (bias == shape or _is_named_norm(name)):
@@ -71,7 +71,7 @@ def _layer(name: str, shapes: Mapping[str, _Shape], is_equinox: bool) -> Layer |
             "it is a stack of layers, pass kernel=jax.nn.initializers.xavier_uniform(batch_axis=0)."
         )
     fan_shape = (*own[2:], own[1], own[0]) if is_output_first else own
-    return Layer(name, stack, fan_shape, is_output_first, doubt)
+    return KernelLayout(name, stack, fan_shape, is_output_first, doubt)
 
 
 def _is_named_norm(name: str) -> bool:

@@ -13,7 +13,7 @@ from jaxckpt._tree.nodes import Array, path_name
 from jaxckpt.convert._report import Report
 from jaxckpt.convert._rules import Skips, name_matcher
 
-Selection: TypeAlias = Skips | Report
+LeafSelection: TypeAlias = Skips | Report
 
 
 def named_leaves(tree: Any) -> dict[str, Any]:
@@ -54,7 +54,7 @@ def layer_of(name: str) -> str:
     return relative(name).rpartition("/")[0] or relative(name)
 
 
-def selected(names: Collection[str], selection: Selection, argument: str) -> set[str]:
+def selected(names: Collection[str], selection: LeafSelection, argument: str) -> set[str]:
     """Returns the names that a regex matches, or that a report does not list as loaded."""
     if isinstance(selection, Report):
         loaded = set(map(relative, selection.loaded))

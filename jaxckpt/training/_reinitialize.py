@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxckpt._errors import CheckpointError, choices, warn
-from jaxckpt.training._layers import BIASES, KERNELS, Layer, last_part, layers_of, parent
+from jaxckpt.training._layers import BIASES, KERNELS, KernelLayout, last_part, layers_of, parent
 from jaxckpt.training._leaves import (
-    Selection,
+    LeafSelection,
     map_named,
     named_leaves,
     relative,
@@ -22,7 +22,7 @@ from jaxckpt.training._leaves import (
 
 def reinitialize(
     params: Any,
-    layers: Selection,
+    layers: LeafSelection,
     key: jax.Array,
     *,
     kernel: str | Callable[..., Any] = "xavier_uniform",
@@ -77,7 +77,7 @@ def reinitialize(
     return map_named(fresh, params)
 
 
-def _drawn(draw: Any, key: jax.Array, layer: Layer) -> Any:
+def _drawn(draw: Any, key: jax.Array, layer: KernelLayout) -> Any:
     """Returns the values of a kernel, or of each in its stack, in their stored order."""
 
     def one(key: jax.Array) -> Any:

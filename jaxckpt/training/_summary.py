@@ -12,7 +12,7 @@ from jaxckpt._display import html_table, number_text
 from jaxckpt._errors import CheckpointError
 from jaxckpt._models.equinox import with_settings, without_settings
 from jaxckpt.convert._target import open_weights
-from jaxckpt.training._leaves import Selection, selected
+from jaxckpt.training._leaves import LeafSelection, selected
 
 
 class ParameterCount(NamedTuple):
@@ -34,7 +34,7 @@ class LeafSummary(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Summary:
+class ModelSummary:
     """A row for each parameter, their count, and the forward pass's FLOPs. It prints as a table."""
 
     rows: list[LeafSummary]
@@ -56,7 +56,7 @@ class Summary:
         return html_table(self._totals(), LeafSummary._fields, self.rows)
 
 
-def _parameters(weights: Any, trainable: Selection | None) -> tuple[dict[str, Any], set[str]]:
+def _parameters(weights: Any, trainable: LeafSelection | None) -> tuple[dict[str, Any], set[str]]:
     leaves = open_weights(weights).leaves
     found = {name: leaf.node.origin for name, leaf in leaves.items() if leaf.purpose == "parameter"}
     if not found:
@@ -64,7 +64,7 @@ def _parameters(weights: Any, trainable: Selection | None) -> tuple[dict[str, An
     return found, set(found) if trainable is None else selected(found, trainable, "trainable")
 
 
-def count_parameters(weights: Any, trainable: Selection | None = None) -> ParameterCount:
+def count_parameters(weights: Any, trainable: LeafSelection | None = None) -> ParameterCount:
     """Counts the values of the parameters, without statistics.
 
     Args:
@@ -79,11 +79,11 @@ def count_parameters(weights: Any, trainable: Selection | None = None) -> Parame
 
 def summary(
     weights: Any,
-    trainable: Selection | None = None,
+    trainable: LeafSelection | None = None,
     *,
     forward: Callable[..., Any] | None = None,
     sample: Any = None,
-) -> Summary:
+) -> ModelSummary:
     """Describes each parameter. The first two arguments are as for `count_parameters`.
 
     Args:
@@ -103,7 +103,7 @@ def summary(
         compiled = jax.jit(lambda arrays, *rest: forward(with_settings(arrays, weights), *rest))
         cost: Any = compiled.lower(without_settings(weights), *arguments).compile().cost_analysis()
         flops = float(cost.get("flops", 0)) if cost else None
-    return Summary(rows, count_parameters(weights, trainable), flops)
+    return ModelSummary(rows, count_parameters(weights, trainable), flops)
 
 
 def _moments(leaf: Any) -> tuple[float | None, float | None]:

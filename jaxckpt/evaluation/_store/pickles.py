@@ -11,13 +11,13 @@ import numpy as np
 from jaxckpt._checkpoint.config import config_path
 from jaxckpt._errors import CheckpointError, MismatchError
 from jaxckpt._storage.location import PathLike
-from jaxckpt.evaluation._reader import PredictionReader, read_pickled
-from jaxckpt.evaluation._store import Store
+from jaxckpt.evaluation._store.directory import PredictionStore
+from jaxckpt.evaluation._store.reader import PredictionReader, read_pickled
 
 
 class _PickleFile:
     def __init__(self, path: PathLike, name: str) -> None:
-        self._store = Store.of(path, name)
+        self._store = PredictionStore.of(path, name)
         self._file = self._store.pickle
         self.path = os.path.join(os.path.expanduser(path), f"{name}.pkl")
 

@@ -16,16 +16,16 @@ from jaxckpt._formats.pickles import pickle_source
 from jaxckpt._storage.location import Location, PathLike
 from jaxckpt._storage.manifest import Manifest
 from jaxckpt._tree.dtypes import EXTENDED, HostArray
-from jaxckpt.evaluation._columns import checked_batch, length
-from jaxckpt.evaluation._store import Store, step_of
-from jaxckpt.evaluation._table import Table
+from jaxckpt.evaluation._store.columns import checked_batch, length
+from jaxckpt.evaluation._store.directory import PredictionStore, step_of
+from jaxckpt.evaluation._store.table import ArrowTable
 
 
 def read_pickled(file: Location, trusted: bool) -> Any:
     return (source_within_save(file) or pickle_source(file.open(), trusted=trusted)).load()
 
 
-class _Pickled:
+class PickledTable:
     """A pickle's dict as a table. What has no value for each row is its metadata."""
 
     def __init__(self, file: Location, trusted: bool) -> None:
@@ -68,13 +68,13 @@ class PredictionReader:
     def __init__(
         self, path: PathLike, name: str, *, step: int | None = None, trusted: bool = False
     ) -> None:
-        self._store = store = Store.of(path, name, step)
-        self._table: Table | _Pickled
+        self._store = store = PredictionStore.of(path, name, step)
+        self._table: ArrowTable | PickledTable
         self.step: int | None = None
         while (found := store.newest()) is not None:
             try:
                 record = Manifest(found.folder)
-                self._table = Table.of(found.folder, record)
+                self._table = ArrowTable.of(found.folder, record)
                 self._table.hold_open()
             except CorruptError:
                 # A writer may have replaced it just now, which is no damage.
@@ -85,7 +85,7 @@ class PredictionReader:
                 self.metadata: dict[str, Any] = dict(from_record(record.summary["metadata"]))
             self.path, self.step = found.folder.path, step_of(found)
             return
-        self._table = _Pickled(store.pickle, trusted)
+        self._table = PickledTable(store.pickle, trusted)
         self.path, self.metadata = store.pickle.path, self._table.metadata
 
     def __len__(self) -> int:
@@ -110,8 +110,8 @@ class PredictionReader:
     def __iter__(self) -> Iterator[str]:
         return iter(self.columns)
 
-    def __getitem__(self, name: str) -> "Column":
-        return Column(self._table, *self._names([name]))
+    def __getitem__(self, name: str) -> "PredictionColumn":
+        return PredictionColumn(self._table, *self._names([name]))
 
     def _names(self, columns: str | Sequence[str] | None) -> list[str]:
         names = (
@@ -147,10 +147,10 @@ def _cells(values: HostArray) -> Any:
     return values.astype(np.float32) if values.dtype.name in EXTENDED else values
 
 
-class Column:
+class PredictionColumn:
     """One column, indexed like an array. Only the rows that are asked for are read."""
 
-    def __init__(self, table: Table | _Pickled, name: str) -> None:
+    def __init__(self, table: ArrowTable | PickledTable, name: str) -> None:
         self._table, self._name = table, name
         self._type: ColumnType = table.types[name]
         empty = self._type.empty(0)

@@ -16,11 +16,11 @@ from jaxckpt._storage import drafts
 from jaxckpt._storage.commit import Commit
 from jaxckpt._storage.location import PathLike
 from jaxckpt._storage.manifest import Manifest
-from jaxckpt.evaluation._appender import Appender
-from jaxckpt.evaluation._columns import Types
-from jaxckpt.evaluation._own_rows import own_rows
-from jaxckpt.evaluation._store import Store
-from jaxckpt.evaluation._table import Table
+from jaxckpt.evaluation._store.appender import TableAppender
+from jaxckpt.evaluation._store.columns import ColumnTypes
+from jaxckpt.evaluation._store.directory import PredictionStore
+from jaxckpt.evaluation._store.own_rows import own_rows
+from jaxckpt.evaluation._store.table import ArrowTable
 
 
 class PredictionWriter:
@@ -55,7 +55,7 @@ class PredictionWriter:
         alone: bool = False,
         timeout: float = TIMEOUT,
     ) -> None:
-        self._store = Store.of(path, name, step)
+        self._store = PredictionStore.of(path, name, step)
         self._store.check_writable()
         if metadata is not None and not is_mapping(metadata):
             raise CheckpointError(f"metadata must be a dict, not {metadata!r}.")
@@ -70,7 +70,7 @@ class PredictionWriter:
             self._team = Team.of_job(task, timeout)
         self._is_closed = self._is_entered = False
         unfinished, share = self._attempt(resume)
-        self._appender = Appender(self._store, self._metadata, share)
+        self._appender = TableAppender(self._store, self._metadata, share)
         self._team.together("resuming", lambda: self._appender.resume(unfinished))
         self._resumed_rows = self.rows
 
@@ -130,7 +130,7 @@ class PredictionWriter:
         self._check_open()
         self._appender.append(*self._checked(columns, mask))
 
-    def _checked(self, columns: Mapping[str, Any], mask: Any) -> tuple[Types, Rows]:
+    def _checked(self, columns: Mapping[str, Any], mask: Any) -> tuple[ColumnTypes, Rows]:
         if self._team.size > 1:
             columns, mask = own_rows(columns, mask, str(self._store))
         return self._appender.checked(columns, mask)
@@ -166,8 +166,8 @@ class PredictionWriter:
     def _join(self, names: list[str]) -> None:
         """Copies the processes' rows into one table, with each id once."""
         folders = [self._store.root / name for name in names]
-        tables = [Table.of(folder, Manifest(folder, drafts.PROGRESS)) for folder in folders]
-        whole = Appender(self._store, self._metadata, ["all"])
+        tables = [ArrowTable.of(folder, Manifest(folder, drafts.PROGRESS)) for folder in folders]
+        whole = TableAppender(self._store, self._metadata, ["all"])
         try:
             for table in tables:
                 if len(table) and whole.rows and table.types != whole.table.types:
@@ -189,7 +189,7 @@ class PredictionWriter:
                 f"each is there {len(tables)} times. Add ids, or write from one, with alone=True."
             )
 
-    def _commit(self, appender: Appender) -> None:
+    def _commit(self, appender: TableAppender) -> None:
         if self._expected not in (None, appender.rows):
             raise MismatchError(
                 f"{self._store} has {appender.rows:,} rows, and {self._expected:,} were expected. "
@@ -206,5 +206,5 @@ class PredictionWriter:
             )
 
 
-def _listed(types: Types) -> str:
+def _listed(types: ColumnTypes) -> str:
     return " ".join(f"{name}:{kind}" for name, kind in types.items())

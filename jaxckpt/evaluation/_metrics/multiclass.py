@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxckpt._checkpoint.state import whole_number
 from jaxckpt._errors import CheckpointError
-from jaxckpt.evaluation._scored import Scored, by_group, class_groups, mean
+from jaxckpt.evaluation._metrics.inputs import ClassifierOutputs, by_group, class_groups, mean
 
 MEANS = ("accuracy", "top5_accuracy", "nll", "brier")
 # A matrix of this many classes takes 800 MB.
@@ -29,7 +29,7 @@ def evaluate(predictions: Any, *, groups: Any = None, bins: int = 15) -> dict[st
     """
     if (whole_number(bins) or 0) < 1:
         raise CheckpointError(f"bins must be a positive integer, not {bins!r}.")
-    scored = Scored(predictions)
+    scored = ClassifierOutputs(predictions)
     classes = scored.classes
     names, positions = class_groups(np.zeros(classes) if groups is None else groups, classes)
     # Sums by true class; and by group and bin: of rows, of right answers and of confidence.

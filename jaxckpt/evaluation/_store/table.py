@@ -21,12 +21,12 @@ from jaxckpt._storage.checksums import FileSum, SummingWriter, check_sizes, dige
 from jaxckpt._storage.location import ABSENT, Buffer, Location, Reader
 from jaxckpt._storage.manifest import Contents, Manifest
 from jaxckpt._tree.dtypes import HostArray, aligned_empty, checked_shape
-from jaxckpt.evaluation._columns import Types, length
+from jaxckpt.evaluation._store.columns import ColumnTypes, length
 
 _MOST_OPEN_FILES = 64
 
 
-class Chunk(NamedTuple):
+class RecordBatchInfo(NamedTuple):
     """One record batch: its bytes within a file, their checksum, and the row after its last."""
 
     file: str
@@ -37,26 +37,26 @@ class Chunk(NamedTuple):
 
 
 @dataclasses.dataclass
-class Table:
+class ArrowTable:
     folder: Location
-    types: Types = dataclasses.field(default_factory=dict)
+    types: ColumnTypes = dataclasses.field(default_factory=dict)
     files: dict[str, FileSum] = dataclasses.field(default_factory=dict)
-    chunks: list[Chunk] = dataclasses.field(default_factory=list)
+    chunks: list[RecordBatchInfo] = dataclasses.field(default_factory=list)
     _readers: dict[str, Reader] = dataclasses.field(default_factory=dict)
-    _last: tuple[Chunk, Any] | None = None
+    _last: tuple[RecordBatchInfo, Any] | None = None
 
     @staticmethod
-    def of(folder: Location, manifest: Manifest) -> "Table":
+    def of(folder: Location, manifest: Manifest) -> "ArrowTable":
         contents = manifest.contents()
         with manifest.parsing():
             types = {
                 name: ColumnType(dtype, checked_shape(shape), ragged is True)
                 for name, dtype, shape, ragged in contents.layout["columns"]
             }
-            chunks = [Chunk(*entry) for entry in contents.layout["batches"]]
+            chunks = [RecordBatchInfo(*entry) for entry in contents.layout["batches"]]
             _check_layout(types, chunks, contents.files)
         check_sizes(folder, contents.files)
-        return Table(folder, types, contents.files, chunks)
+        return ArrowTable(folder, types, contents.files, chunks)
 
     def contents(self) -> Contents:
         types = [[name, kind.dtype, kind.shape, kind.ragged] for name, kind in self.types.items()]
@@ -79,11 +79,11 @@ class Table:
         except ABSENT:
             raise CorruptError(f"{self.folder / name} is missing, or has been replaced.") from None
 
-    def _parsing(self, chunk: Chunk) -> contextlib.AbstractContextManager[None]:
+    def _parsing(self, chunk: RecordBatchInfo) -> contextlib.AbstractContextManager[None]:
         # pyarrow raises `OSError` for bad data too, and here it reads only from memory.
         return parsing(self.folder / chunk.file, "Arrow file", OSError, NotImplementedError)
 
-    def _batch(self, chunk: Chunk) -> Any:
+    def _batch(self, chunk: RecordBatchInfo) -> Any:
         if (last := self._last) is None or last[0] != chunk:
             file, data = self.folder / chunk.file, aligned_empty((chunk.size,), np.dtype("u1"))
             is_whole = self._open(chunk.file).read_into(chunk.offset, [data.data])
@@ -125,7 +125,9 @@ class Table:
         return result
 
 
-def _check_layout(types: Types, chunks: list[Chunk], files: dict[str, FileSum]) -> None:
+def _check_layout(
+    types: ColumnTypes, chunks: list[RecordBatchInfo], files: dict[str, FileSum]
+) -> None:
     if not all(isinstance(name, str) for name in types):
         raise ValueError("a column has no name")
     # A value takes at least a bit in the file, which bounds what a read allocates.
@@ -141,19 +143,19 @@ def _check_layout(types: Types, chunks: list[Chunk], files: dict[str, FileSum]) 
         first = chunk.end_row
 
 
-class PartWriter:
+class ArrowFileWriter:
     """Writes one more file of a table. The table has its rows once it is finished."""
 
     # With `write`, this makes it a file to pyarrow.
     closed = False
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: ArrowTable) -> None:
         import pyarrow as pa
 
         self._table, self._hasher = table, xxhash.xxh3_64()
         # The random part keeps a writer that has been taken over from writing into ours.
         self._name = f"part-{len(table.files):05d}-{secrets.token_hex(3)}.arrow"
-        self._chunks: list[Chunk] = []
+        self._chunks: list[RecordBatchInfo] = []
         self._stack = contextlib.ExitStack()
         self._file = SummingWriter(self._stack.enter_context((table.folder / self._name).create()))
         self._writer = pa.ipc.new_file(self, table.schema)
@@ -172,7 +174,9 @@ class PartWriter:
         start = self._chunks[-1].offset + self._chunks[-1].size if self._chunks else 0
         self.end_row += length(rows)
         checksum = self._hasher.hexdigest()
-        self._chunks.append(Chunk(self._name, start, self.nbytes - start, checksum, self.end_row))
+        self._chunks.append(
+            RecordBatchInfo(self._name, start, self.nbytes - start, checksum, self.end_row)
+        )
         self._hasher.reset()
 
     def finish(self) -> None:

@@ -11,16 +11,18 @@ from jaxckpt._errors import CheckpointError, MismatchError, columns
 from jaxckpt._formats.arrow import TEXT, ColumnType, Rows
 from jaxckpt._tree.dtypes import HostArray, dtype_name
 
-Types = dict[str, ColumnType]
+ColumnTypes = dict[str, ColumnType]
 # Two runs of one example may differ by this much of its largest value, or by a few last bits.
 _ROUNDING, _LAST_BITS, _NEGLIGIBLE = 1e-4, 4, 1e-6
 
 
-class _UnfitError(Exception):
+class _BadColumnError(Exception):
     """Says what is wrong with one column."""
 
 
-def checked_batch(batch: Any, mask: Any, known: Types | None, where: str) -> tuple[Types, Rows]:
+def checked_batch(
+    batch: Any, mask: Any, known: ColumnTypes | None, where: str
+) -> tuple[ColumnTypes, Rows]:
     """Returns the batch's types, and its rows without those that `mask` drops."""
     if not isinstance(batch, Mapping) or not batch or not all(isinstance(n, str) for n in batch):
         raise CheckpointError(f"{where} takes a dict of named columns, not {batch!r:.80}.")
@@ -30,11 +32,11 @@ def checked_batch(batch: Any, mask: Any, known: Types | None, where: str) -> tup
         wanted = known.get(name) if known else None
         try:
             if known and wanted is None:
-                raise _UnfitError("was not in the first batch")
+                raise _BadColumnError("was not in the first batch")
             types[name], rows[name] = _column(values, wanted)
             if wanted is not None and types[name] != wanted:
-                raise _UnfitError(f"has rows of {types[name]}, wanted {wanted}")
-        except (_UnfitError, TypeError, ValueError, OverflowError) as error:
+                raise _BadColumnError(f"has rows of {types[name]}, wanted {wanted}")
+        except (_BadColumnError, TypeError, ValueError, OverflowError) as error:
             problems.append((name, str(error)))
     lengths = {name: len(values) for name, values in rows.items()}
     if mask is not None:
@@ -92,7 +94,9 @@ def _column(values: Any, wanted: ColumnType | None) -> tuple[ColumnType, HostArr
         # Python's lists of numbers may hold only whole ones here and there.
         return _column(values, ColumnType("float64", kinds.pop().shape, ragged=True))
     if len(kinds) > 1:
-        raise _UnfitError(f"has sequences of several types: {', '.join(sorted(map(str, kinds)))}")
+        raise _BadColumnError(
+            f"has sequences of several types: {', '.join(sorted(map(str, kinds)))}"
+        )
     item = kinds.pop() if kinds else item or ColumnType("int64")
     rows = np.empty(len(found), object)
     for index, pair in enumerate(found):
@@ -102,12 +106,12 @@ def _column(values: Any, wanted: ColumnType | None) -> tuple[ColumnType, HostArr
 
 def _fixed(values: Any, wanted: ColumnType | None) -> tuple[ColumnType, HostArray]:
     if isinstance(values, np.ma.MaskedArray):
-        raise _UnfitError("is a masked array; store its data and its mask apart")
+        raise _BadColumnError("is a masked array; store its data and its mask apart")
     is_loose = _is_loose(values)
     # Through objects, NumPy neither turns numbers into text nor drops a text's trailing zeros.
     array = np.array(values, object) if is_loose else np.asarray(values)
     if array.ndim == 0 or 0 in array.shape[1:]:
-        raise _UnfitError("must have a value for each row")
+        raise _BadColumnError("must have a value for each row")
     if wanted is not None and array.dtype.kind in "OUST" and not array.size:
         return wanted, wanted.empty(0)
     if array.dtype.kind in "OUST":
@@ -115,7 +119,7 @@ def _fixed(values: Any, wanted: ColumnType | None) -> tuple[ColumnType, HostArra
         for name, cls in (("str", str), ("bytes", bytes)):
             if any(isinstance(value, cls) for value in array.flat):
                 if not all(isinstance(value, cls) for value in array.flat):
-                    raise _UnfitError(f"mixes {name} with other values")
+                    raise _BadColumnError(f"mixes {name} with other values")
                 # Arrow's text is UTF-8, which cannot hold a lone surrogate.
                 "".join(array.flat if cls is str else ()).encode()
                 return ColumnType(name, array.shape[1:]), array
@@ -130,7 +134,7 @@ def _fixed(values: Any, wanted: ColumnType | None) -> tuple[ColumnType, HostArra
         array = cast if np.array_equal(cast, array) else array
     array = array.astype(array.dtype.newbyteorder("="), copy=False)
     if (stored := dtype_name(array.dtype)) is None or array.dtype.char in "gG":
-        raise _UnfitError(f"has the dtype {array.dtype}, which cannot be stored")
+        raise _BadColumnError(f"has the dtype {array.dtype}, which cannot be stored")
     return ColumnType(stored, array.shape[1:]), array
 
 

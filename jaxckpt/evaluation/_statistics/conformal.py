@@ -11,7 +11,7 @@ import numpy as np
 from jaxckpt._checkpoint.state import whole_number
 from jaxckpt._errors import CheckpointError, MismatchError, choices, warn
 from jaxckpt._tree.dtypes import HostArray
-from jaxckpt.evaluation._scored import Scored, by_group, class_groups, mean
+from jaxckpt.evaluation._metrics.inputs import ClassifierOutputs, by_group, class_groups, mean
 
 _METHODS = ("threshold", "aps", "raps")
 
@@ -50,7 +50,10 @@ def conformal(
         raise CheckpointError(f"There is no method {method!r}. {choices(method, _METHODS)}")
     if trials is not None and (whole_number(trials) or 0) < 1:
         raise CheckpointError(f"trials must be a positive integer, not {trials!r}.")
-    parts = [Scored(val, "The val predictions"), Scored(test, "The test predictions")]
+    parts = [
+        ClassifierOutputs(val, "The val predictions"),
+        ClassifierOutputs(test, "The test predictions"),
+    ]
     size, total, classes = parts[0].rows, parts[0].rows + parts[1].rows, parts[0].classes
     if classes != parts[1].classes:
         raise MismatchError(f"val has {classes} classes, and test has {parts[1].classes}.")
@@ -61,7 +64,9 @@ def conformal(
         needed = math.ceil(round(1 / alpha - 1, 9))
         warn(f"alpha={alpha} needs {needed} val rows. With {size}, each set holds every class.")
     rng = np.random.default_rng(seed)
-    scoring = _Scoring(method, penalty * (method == "raps"), free_classes, rng.random(total))
+    scoring = _ConformalScorer(
+        method, penalty * (method == "raps"), free_classes, rng.random(total)
+    )
     own = np.concatenate(
         [
             scores[np.arange(len(y)), y]
@@ -88,7 +93,7 @@ def conformal(
 
 
 @dataclasses.dataclass(frozen=True)
-class _Scoring:
+class _ConformalScorer:
     """Gives each class of each row a score. A set is the classes whose scores are low enough."""
 
     method: str
@@ -97,7 +102,7 @@ class _Scoring:
     draws: HostArray
 
     def over(
-        self, parts: list[Scored], start: int = 0
+        self, parts: list[ClassifierOutputs], start: int = 0
     ) -> Iterator[tuple[int, HostArray, HostArray]]:
         """Yields each chunk's first row among all, its scores and its labels."""
         for part in parts:

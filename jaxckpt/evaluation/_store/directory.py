@@ -17,7 +17,7 @@ from jaxckpt._storage.location import Location, PathLike
 
 
 @dataclasses.dataclass(frozen=True)
-class Store:
+class PredictionStore:
     """The predictions of one name: `<run>/<name>.predictions`, and `<run>/<name>.pkl`."""
 
     run: Location
@@ -25,7 +25,7 @@ class Store:
     step: int | None
 
     @staticmethod
-    def of(path: PathLike, name: str, step: Any = None) -> "Store":
+    def of(path: PathLike, name: str, step: Any = None) -> "PredictionStore":
         run = Location.of(path)
         if isinstance(name, str) and run.is_local and (cause := paths.why_reserved(f"{name}.pkl")):
             raise CheckpointError(f"{name!r} cannot name predictions in {path}: {cause}.")
@@ -33,7 +33,7 @@ class Store:
             raise CheckpointError(f"{name!r} is not the name of a file within {path}.")
         if step is not None and whole_number(step) is None:
             raise CheckpointError(f"step must be an integer, not {step!r}.")
-        return Store(run, name, None if step is None else whole_number(step))
+        return PredictionStore(run, name, None if step is None else whole_number(step))
 
     def __str__(self) -> str:
         return f"{self.run / self.name}{'' if self.step is None else f' (step {self.step})'}"
@@ -142,7 +142,7 @@ def list_predictions(path: PathLike, name: str | None = None) -> list[Prediction
 
 
 def _infos(path: PathLike, name: str) -> Iterator[PredictionInfo]:
-    root = Store.of(path, name).root
+    root = PredictionStore.of(path, name).root
     newest = {step_of(found): found for found in commit.commits(root)}
     for step in sorted(newest, key=lambda step: (step is None, step)):
         folder = newest[step].folder

@@ -10,10 +10,10 @@ from jaxckpt._checkpoint.sources import existing
 from jaxckpt._display import analysis_library
 from jaxckpt._errors import CheckpointError
 from jaxckpt._storage.location import PathLike
-from jaxckpt.evaluation._metrics import MEANS, evaluate
-from jaxckpt.evaluation._reader import PredictionReader
+from jaxckpt.evaluation._metrics.multiclass import MEANS, evaluate
+from jaxckpt.evaluation._store.reader import PredictionReader
 
-METRICS = ("rows", *MEANS, "ece")
+COMPARED_METRICS = ("rows", *MEANS, "ece")
 Runs = PathLike | Iterable[PathLike] | Mapping[str, PathLike]
 
 
@@ -25,10 +25,10 @@ def compare(runs: Runs, name: str = "eval_test", *, trusted: bool = False) -> An
         name: The predictions to evaluate.
     """
     pandas = analysis_library("pandas", "compare")
-    return pandas.DataFrame(comparison(runs, name, trusted)).set_index("run")
+    return pandas.DataFrame(comparison_rows(runs, name, trusted)).set_index("run")
 
 
-def comparison(runs: Runs, name: str, trusted: bool) -> list[dict[str, Any]]:
+def comparison_rows(runs: Runs, name: str, trusted: bool) -> list[dict[str, Any]]:
     runs = [runs] if isinstance(runs, str | os.PathLike) else runs
     labelled = list(runs.items()) if isinstance(runs, Mapping) else [(str(r), r) for r in runs]
     if not labelled:
@@ -36,7 +36,7 @@ def comparison(runs: Runs, name: str, trusted: bool) -> list[dict[str, Any]]:
     rows, configs = [], []
     for label, path in labelled:
         metrics = evaluate(PredictionReader(path, name, trusted=trusted))
-        rows.append({"run": label, **{key: metrics[key] for key in METRICS}})
+        rows.append({"run": label, **{key: metrics[key] for key in COMPARED_METRICS}})
         configs.append(_config(path))
     for field in dict.fromkeys(field for config in configs for field in config):
         values = [config.get(field) for config in configs]

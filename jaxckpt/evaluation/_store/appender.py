@@ -14,8 +14,8 @@ from jaxckpt._storage.checksums import read_file
 from jaxckpt._storage.commit import Commit
 from jaxckpt._storage.manifest import NAME, Manifest
 from jaxckpt._tree.dtypes import HostArray
-from jaxckpt.evaluation._columns import (
-    Types,
+from jaxckpt.evaluation._store.columns import (
+    ColumnTypes,
     checked_batch,
     differing,
     joined,
@@ -23,36 +23,36 @@ from jaxckpt.evaluation._columns import (
     nbytes,
     taken,
 )
-from jaxckpt.evaluation._ids import IdIndex
-from jaxckpt.evaluation._store import Store
-from jaxckpt.evaluation._table import PartWriter, Table
+from jaxckpt.evaluation._store.directory import PredictionStore
+from jaxckpt.evaluation._store.ids import IdIndex
+from jaxckpt.evaluation._store.table import ArrowFileWriter, ArrowTable
 
 # A record batch is what a read costs at least. A flush comes by itself after this much work.
 _BATCH_BYTES, _FLUSH_BYTES, _FLUSH_SECONDS = 2 << 20, 256 << 20, 60
 
 
-class Appender:
+class TableAppender:
     """Takes rows into a draft, each id once.
 
     Args:
         share: In a job of several processes, JSON data that says which part of the work this is.
     """
 
-    def __init__(self, store: Store, metadata: dict[str, Any], share: Any = None) -> None:
+    def __init__(self, store: PredictionStore, metadata: dict[str, Any], share: Any = None) -> None:
         self._store, self._metadata, self._share = store, metadata, share
         self._draft: drafts.Draft | None = None
-        self.table = Table(store.root)
-        self._part: PartWriter | None = None
+        self.table = ArrowTable(store.root)
+        self._part: ArrowFileWriter | None = None
         self._pending: list[Rows] = []
         self._pending_bytes = self.rows = 0
         self._ids = IdIndex()
         self._flushed_at = time.monotonic()
         self.has_stopped = False
 
-    def checked(self, batch: Mapping[str, Any], mask: Any) -> tuple[Types, Rows]:
+    def checked(self, batch: Mapping[str, Any], mask: Any) -> tuple[ColumnTypes, Rows]:
         return checked_batch(batch, mask, self.table.types if self.rows else None, str(self._store))
 
-    def append(self, types: Types, rows: Rows) -> None:
+    def append(self, types: ColumnTypes, rows: Rows) -> None:
         if "ids" in rows:
             rows = self._unseen(types, rows)
         with self._writing():
@@ -118,7 +118,7 @@ class Appender:
         if self._pending and (total := length(rows := joined(self._pending))):
             if self._part is None:
                 self._begun().check()
-                self._part = PartWriter(self.table)
+                self._part = ArrowFileWriter(self.table)
             size = -(-total // max(1, self._pending_bytes // _BATCH_BYTES))
             for start in range(0, total, size):
                 self._part.add(taken(rows, slice(start, start + size)))
@@ -155,7 +155,7 @@ class Appender:
             )
         self._draft = drafts.Draft.take_over(unfinished)
         with self._writing():
-            self.table = table = Table.of(folder, Manifest(folder, drafts.PROGRESS))
+            self.table = table = ArrowTable.of(folder, Manifest(folder, drafts.PROGRESS))
             for name in folder.names():
                 if name in table.files:
                     read_file(folder / name, table.files[name])
@@ -165,7 +165,7 @@ class Appender:
             if "ids" in table.types:
                 self._ids.add(table.read(["ids"], range(len(table)))["ids"], 0)
 
-    def _unseen(self, types: Types, rows: Rows) -> Rows:
+    def _unseen(self, types: ColumnTypes, rows: Rows) -> Rows:
         """Returns the rows of new ids, after comparing the others with their first."""
         ids = rows["ids"]
         if types["ids"].shape or types["ids"].ragged or (ids != ids).any():

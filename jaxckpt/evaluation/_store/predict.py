@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from jaxckpt._errors import CheckpointError
-from jaxckpt.evaluation._columns import differing, length
-from jaxckpt.evaluation._writer import PredictionWriter
+from jaxckpt.evaluation._store.columns import differing, length
+from jaxckpt.evaluation._store.writer import PredictionWriter
 
 _CARRIED = ("labels", "ids", "mask")
 

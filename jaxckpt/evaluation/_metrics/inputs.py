@@ -8,13 +8,13 @@ import numpy as np
 
 from jaxckpt._errors import CheckpointError, MismatchError, count, some
 from jaxckpt._tree.dtypes import HostArray
-from jaxckpt.evaluation._reader import PredictionReader
+from jaxckpt.evaluation._store.reader import PredictionReader
 
 _CHUNK_VALUES = 1 << 19
 _ROWS_NAMED = 8
 
 
-class Scored:
+class ClassifierOutputs:
     """A classifier's predictions. One logit a row is taken for that of class 1 against class 0."""
 
     def __init__(self, predictions: Any, what: str = "The predictions") -> None:

@@ -1,0 +1,1 @@
+"""The metrics of one set of predictions, with a module for each task."""

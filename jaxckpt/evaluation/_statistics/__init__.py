@@ -1,0 +1,1 @@
+"""Analyses of several sets of predictions: conformal prediction, and comparing runs."""

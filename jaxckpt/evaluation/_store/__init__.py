@@ -1,0 +1,1 @@
+"""Writes predictions to a run's folder, and reads them back."""
