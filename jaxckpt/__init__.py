@@ -6,8 +6,6 @@ import typing as _typing
 from jaxckpt._checkpoint.checkpoint import Checkpoint
 from jaxckpt._checkpoint.config import create_checkpoint, default_config, load_checkpoint
 from jaxckpt._checkpoint.functions import describe, latest_run, load, save, verify
-from jaxckpt._checkpoint.info import SaveInfo
-from jaxckpt._checkpoint.keep import Keep
 from jaxckpt._checkpoint.state import State
 from jaxckpt._errors import (
     CheckpointError,
@@ -17,6 +15,8 @@ from jaxckpt._errors import (
     NotFoundError,
     UnsafePickleError,
 )
+from jaxckpt._run.info import SaveInfo
+from jaxckpt._run.keep import Keep
 
 if _typing.TYPE_CHECKING:
     from jaxckpt import convert as convert

@@ -48,3 +48,8 @@ def analysis_library(module: str, purpose: str) -> Any:
         raise CheckpointError(
             f'{purpose} needs the "analysis" extra of jaxckpt: pip install {package}'
         ) from None
+
+
+def size_text(nbytes: int) -> str:
+    power = min((nbytes.bit_length() - 1) // 10, 4)
+    return f"{nbytes / 1024**power:.1f} {' KMGT'[power]}iB" if power > 0 else f"{nbytes} B"

@@ -41,11 +41,6 @@ def import_orbax() -> Any:
     return orbax.checkpoint
 
 
-def barrier(name: str, seconds: float) -> None:
-    """Waits for every process at JAX's coordination service, which JAX does not expose itself."""
-    import_orbax().multihost.get_barrier_sync_fn()(key=name, timeout_ms=max(1, int(seconds * 1000)))
-
-
 def check_reachable(place: Location) -> None:
     if place.is_local:
         return

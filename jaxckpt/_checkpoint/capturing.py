@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxckpt._checkpoint.team import Team
 from jaxckpt._errors import CheckpointError
 from jaxckpt._models import stateful
 from jaxckpt._models.flattening import FlattenedTree, flatten_for_saving
+from jaxckpt._processes.group import ProcessGroup
 from jaxckpt._tree import codec, host
 from jaxckpt._tree.dtypes import HostArray, as_bytes
 from jaxckpt._tree.nodes import Array, Branch, Node, arrays, path_name
@@ -19,7 +19,7 @@ from jaxckpt._tree.shards import HostValues
 
 
 @dataclasses.dataclass(frozen=True)
-class Capture:
+class GatheredTree:
     """A tree's nodes and arrays.
 
     Attributes:
@@ -36,18 +36,18 @@ class Capture:
         return {**host.snapshot(self.live, copy=copy), **self.gathered}
 
 
-def capture(team: Team, tree: Callable[[], Any], where: str) -> Capture:
+def capture(group: ProcessGroup, tree: Callable[[], Any], where: str) -> GatheredTree:
     """Flattens `tree()` in every process. If one refuses its tree, all do."""
-    if team.size == 1:
+    if group.size == 1:
         own = flatten_for_saving(tree(), where)
-        return Capture(own.root, own.live)
+        return GatheredTree(own.root, own.live)
     captured: list[FlattenedTree] = []
 
     def encoded_states() -> dict[str, Any]:
         captured.append(flatten_for_saving(tree(), where))
         return _encoded_states(captured[0], where)
 
-    by_process = team.each("saving", encoded_states)
+    by_process = group.all_gather("saving", encoded_states)
     (own,) = captured
     if any(list(states) != list(by_process[0]) for states in by_process):
         raise CheckpointError(
@@ -61,7 +61,7 @@ def capture(team: Team, tree: Callable[[], Any], where: str) -> Capture:
         replacements[node] = Branch("dict", stateful.of_each_process(states))
     replaced = {array for node in replacements for array in arrays(node)}
     live = {node: value for node, value in own.live.items() if node not in replaced}
-    return Capture(
+    return GatheredTree(
         _substituted(own.root, replacements) if replacements else own.root, live, gathered
     )
 

@@ -5,21 +5,23 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from jaxckpt._backends import backend_named
-from jaxckpt._checkpoint import background, curating, resume_probe
 from jaxckpt._checkpoint import state as states
-from jaxckpt._checkpoint.between_steps import BetweenSteps
 from jaxckpt._checkpoint.history_table import history_html
-from jaxckpt._checkpoint.info import SaveInfo, is_mapping
-from jaxckpt._checkpoint.keep import Keep
-from jaxckpt._checkpoint.preemption import Watch, jax_says_stop, signal_numbers
-from jaxckpt._checkpoint.restoring import Request, follow, template_from
-from jaxckpt._checkpoint.run import Run, not_abandoned
+from jaxckpt._checkpoint.last_step import LastStepSnapshot
+from jaxckpt._checkpoint.preemption import SignalHandler, jax_says_stop, signal_numbers
+from jaxckpt._checkpoint.restoring import RestoreRequest, follow, template_from
 from jaxckpt._checkpoint.saver import Saver, saves_of_run
-from jaxckpt._checkpoint.saves import Save
 from jaxckpt._checkpoint.schedule import Schedule
-from jaxckpt._checkpoint.team import TIMEOUT, Team, check_timeout
 from jaxckpt._errors import CheckpointError
-from jaxckpt._storage.location import Location, PathLike
+from jaxckpt._plain_data import is_mapping
+from jaxckpt._processes.group import DEFAULT_TIMEOUT, ProcessGroup, check_timeout
+from jaxckpt._run import background, resume_probe, user_actions
+from jaxckpt._run.info import SaveInfo
+from jaxckpt._run.keep import Keep
+from jaxckpt._run.run import Run, not_abandoned
+from jaxckpt._run.saves import Save
+from jaxckpt._storage.locating import locate
+from jaxckpt._storage.location import PathLike
 from jaxckpt._tree.fit import Dtypes
 from jaxckpt._tree.placing import Device
 
@@ -59,9 +61,9 @@ class Checkpoint:
         every_steps: int | None = None,
         every_seconds: float | None = None,
         signals: int | str | Iterable[int | str] = (),
-        timeout: float = TIMEOUT,
+        timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
-        self._run = Run(Location.of(path), trusted=trusted)
+        self._run = Run(locate(path), trusted=trusted)
         if backend is not None:
             backend_named(backend)
         if not isinstance(keep, Keep | None):
@@ -71,7 +73,7 @@ class Checkpoint:
         check_timeout(timeout)
         self._timeout = timeout
         self._schedule = Schedule(every_steps, every_seconds)
-        self._watch = Watch(signal_numbers(signals))
+        self._signals = SignalHandler(signal_numbers(signals))
         self._is_paced = every_steps is not None or every_seconds is not None
         self._preempted = False
         self._path = os.path.expanduser(os.fspath(path))
@@ -79,7 +81,7 @@ class Checkpoint:
         self._saver = Saver(self._run, backend, keep, config, check_finite)
         self._state = states.State()
         self._restored: SaveInfo | None = None
-        self._between_steps = BetweenSteps()
+        self._last_step = LastStepSnapshot()
 
     def __repr__(self) -> str:
         return f"Checkpoint({self._path!r})"
@@ -88,9 +90,9 @@ class Checkpoint:
         return history_html(self._run, self._keep, repr(self))
 
     def __enter__(self) -> Self:
-        if not self._watch.is_on:
+        if not self._signals.is_on:
             self._preempted = False
-        self._watch.start()
+        self._signals.start()
         return self
 
     def __exit__(self, kind: type[BaseException] | None = None, *exception: object) -> None:
@@ -98,18 +100,18 @@ class Checkpoint:
             try:
                 self.wait()
             finally:
-                if self._watch.caught is not None and self._between_steps.has_unsaved_step:
+                if self._signals.caught is not None and self._last_step.has_unsaved_step:
                     self._save_last_step(has_failed=kind is not None)
         finally:
-            self._between_steps = BetweenSteps()
-            self._watch.stop()
+            self._last_step = LastStepSnapshot()
+            self._signals.stop()
 
     def _save_last_step(self, *, has_failed: bool) -> None:
         """Saves for a loop that ended after a signal, and before `maybe_save` could answer it."""
-        team = self._team("a save")
+        group = self._group("a save")
         # If the loop simply ended, the other processes may have had no signal, and go on.
-        if has_failed or team.size == 1:
-            self._preempted = self._between_steps.save(self._saver, team, self._run.root)
+        if has_failed or group.size == 1:
+            self._preempted = self._last_step.save(self._saver, group, self._run.root)
 
     @property
     def state(self) -> states.State:
@@ -149,10 +151,10 @@ class Checkpoint:
         if state is not None:
             self.state = state
         self._save(metrics, wait=wait)
-        if self._watch.caught is not None and not self._is_paced:
+        if self._signals.caught is not None and not self._is_paced:
             # This loop will never answer the signal, so it must not be kept alive any longer.
             self.wait()
-            self._watch.pass_on()
+            self._signals.pass_on()
 
     def maybe_save(
         self,
@@ -169,9 +171,9 @@ class Checkpoint:
         if state is not None:
             self.state = state
         self._is_paced = True
-        votes = [[self._watch.caught is not None, self._schedule.is_due_by_time()]]
-        if self._watch.is_on or self._schedule.seconds is not None:
-            votes = self._team("maybe_save").poll(votes[0])
+        votes = [[self._signals.caught is not None, self._schedule.is_due_by_time()]]
+        if self._signals.is_on or self._schedule.seconds is not None:
+            votes = self._group("maybe_save").all_gather_fast(votes[0])
         is_preempted, is_due = map(any, zip(*votes, strict=True))
         is_preempted = jax_says_stop() or is_preempted
         if is_preempted:
@@ -180,12 +182,12 @@ class Checkpoint:
             finally:
                 # An earlier save's failure must not cost the last chance to make one.
                 self._save(metrics, wait=True, cause="preempted")
-                self._watch.answer()
+                self._signals.answer()
                 self._preempted = True
         elif is_due := self._schedule.is_due_by_step(self._state) or is_due:
             self._save(metrics, wait=wait)
-        elif self._watch.is_on:
-            self._between_steps.note(self._state)
+        elif self._signals.is_on:
+            self._last_step.note(self._state)
         return is_preempted or is_due
 
     @property
@@ -193,16 +195,16 @@ class Checkpoint:
         """Whether `maybe_save` has answered a signal. The state is safe: the loop should end."""
         return self._preempted
 
-    def _team(self, task: str) -> Team:
-        return Team.of_job(f"{task} in {self._run.root}", self._timeout)
+    def _group(self, task: str) -> ProcessGroup:
+        return ProcessGroup.of_all(f"{task} in {self._run.root}", self._timeout)
 
     def _save(
         self, metrics: Mapping[str, Any] | None, *, wait: bool, cause: resume_probe.Cause = "asked"
     ) -> None:
         number = self._saver.save(
-            self._team("a save"), self._state, metrics, wait=wait, cause=cause
+            self._group("a save"), self._state, metrics, wait=wait, cause=cause
         )
-        self._between_steps.forget()
+        self._last_step.forget()
         self._schedule.restart(number)
 
     def wait(self) -> None:
@@ -237,26 +239,30 @@ class Checkpoint:
             CorruptError: If it is damaged.
             MismatchError: If it does not fit the fields that are set.
         """
-        return self._restore(which, Request.of(self._state, only, dtypes, device, in_place=True))
+        return self._restore(
+            which, RestoreRequest.of(self._state, only, dtypes, device, in_place=True)
+        )
 
     def _restore(
-        self, which: str | int, request: Request, *, abandon_later: bool = False
+        self, which: str | int, request: RestoreRequest, *, abandon_later: bool = False
     ) -> states.State:
         self.wait()
-        team, run = self._team("a restore"), self._run
-        team.lead("restoring", lambda: bool(self._saves()))
+        group, run = self._group("a restore"), self._run
+        group.broadcast("restoring", lambda: bool(self._saves()))
         if isinstance(which, str) and which == "latest":
-            result = run.read_latest(request.read, team)
+            result = run.read_latest(request.read, group)
         else:
-            result = run.read_chosen(lambda: run.chosen(which, self._keep), request.read, team)
+            result = run.read_chosen(lambda: run.chosen(which, self._keep), request.read, group)
 
         def roll_back() -> None:
             if abandon_later:
-                team.lead("rolling back", lambda: len(curating.roll_back(run, result.info.path)))
+                group.broadcast(
+                    "rolling back", lambda: len(user_actions.roll_back(run, result.info.path))
+                )
 
-        result.fill(self._state, team, roll_back)
+        result.fill(self._state, group, roll_back)
         self._restored = result.info
-        self._between_steps.forget()
+        self._last_step.forget()
         self._saver.note_restore(result)
         self._schedule.restart(result.info.step)
         return self._state
@@ -269,20 +275,20 @@ class Checkpoint:
         From then on, and for every reader of the run, an abandoned save is never the latest or the
         best. The next save deletes it, unless it is pinned. The arguments are as for `restore`.
         """
-        request = Request.of(self._state, None, dtypes, device, in_place=True)
+        request = RestoreRequest.of(self._state, None, dtypes, device, in_place=True)
         return self._restore(which, request, abandon_later=True)
 
     def pin(self, which: str | int) -> None:
         """Protects a save from every policy, `prune` and `delete`. `which` is as for `restore`."""
-        self._curate(curating.pin, which)
+        self._curate(user_actions.pin, which)
 
     def unpin(self, which: str | int) -> None:
         """Leaves a pinned save to retention again. `which` is as for `restore`."""
-        self._curate(curating.unpin, which)
+        self._curate(user_actions.unpin, which)
 
     def delete(self, which: str | int) -> None:
         """Deletes a save, unless it is pinned. `which` is as for `restore`."""
-        self._curate(curating.delete, which)
+        self._curate(user_actions.delete, which)
 
     def _curate(self, action: Callable[[Run, object, Keep | None], Save], which: object) -> None:
         def act() -> None:
@@ -290,7 +296,7 @@ class Checkpoint:
             action(self._run, which, self._keep)
 
         self.wait()
-        self._team(action.__name__).lead(action.__name__, act)
+        self._group(action.__name__).broadcast(action.__name__, act)
 
     def follow(
         self,
@@ -311,8 +317,8 @@ class Checkpoint:
             timeout: Ends after so many seconds of waiting for a new save. By default, never.
             poll: The seconds between two looks at the folder.
         """
-        request = Request.of(self._state, only, dtypes, device, in_place=False)
-        return follow(self._run, self._saves, request, self._team("following"), timeout, poll)
+        request = RestoreRequest.of(self._state, only, dtypes, device, in_place=False)
+        return follow(self._run, self._saves, request, self._group("following"), timeout, poll)
 
     def restore_or_save(self, init: Callable[[], states.State] | None = None) -> states.State:
         """Restores the latest save if the folder has any, else saves. Returns `.state`.
@@ -329,14 +335,18 @@ class Checkpoint:
                 f"init must be a function that returns a State, not {init!r:.60}."
             )
         self.wait()
-        team = self._team("restore_or_save")
+        group = self._group("restore_or_save")
         # Better now than after the first hours of training.
-        self._saver.backend_for(team)
-        if team.lead("looking for a save", self._can_resume):
+        self._saver.backend_for(group)
+        if group.broadcast("looking for a save", self._can_resume):
             template = self._state
             if init is not None:
-                template = team.together("tracing init", lambda: template_from(init, self._state))
-            return self._restore("latest", Request.of(template, None, "match", None, in_place=True))
+                template = group.run_on_all(
+                    "tracing init", lambda: template_from(init, self._state)
+                )
+            return self._restore(
+                "latest", RestoreRequest.of(template, None, "match", None, in_place=True)
+            )
         if init is not None:
             for name, value in states.fields_of(states.completed(init(), self._state)).items():
                 setattr(self._state, name, value)

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from jaxckpt._checkpoint.checkpoint import Checkpoint
-from jaxckpt._checkpoint.info import is_mapping
-from jaxckpt._checkpoint.keep import Keep
-from jaxckpt._checkpoint.team import TIMEOUT
 from jaxckpt._errors import CheckpointError, choices
+from jaxckpt._plain_data import is_mapping
+from jaxckpt._processes.group import DEFAULT_TIMEOUT
+from jaxckpt._run.keep import Keep
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
@@ -29,7 +29,7 @@ def default_config() -> "ConfigDict":
         every_steps=config_dict.placeholder(int),
         every_seconds=config_dict.placeholder(float),
         signals=(),
-        timeout=TIMEOUT,
+        timeout=DEFAULT_TIMEOUT,
         check_finite=False,
         trusted=False,
     )

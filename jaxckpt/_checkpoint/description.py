@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Mapping
 
-from jaxckpt._display import html_table
+from jaxckpt._display import html_table, size_text
 from jaxckpt._errors import columns, count
 from jaxckpt._formats.source import Source
 from jaxckpt._tree.nodes import Array, leaves, path_name, type_name
@@ -67,8 +67,3 @@ class Description(Mapping[str, LeafInfo]):
             for leaf, kind in zip(self._leaves.values(), self._types, strict=True)
         ]
         return f"{self._title()}\n{columns(rows, None)}".rstrip()
-
-
-def size_text(nbytes: int) -> str:
-    power = min((nbytes.bit_length() - 1) // 10, 4)
-    return f"{nbytes / 1024**power:.1f} {' KMGT'[power]}iB" if power > 0 else f"{nbytes} B"

@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 
-from jaxckpt._checkpoint.state import FIELDS, State, fields_of
+from jaxckpt._checkpoint.state import State, fields_of
 from jaxckpt._errors import CheckpointError, MismatchError, choices, count, some
-from jaxckpt._formats.source import Source
+from jaxckpt._formats.source import FIELDS, Source
 from jaxckpt._models import stateful
 from jaxckpt._models.flattening import flatten_template, places_of_shared
 from jaxckpt._tree.fit import Dtypes, Fitting, unchanged

@@ -7,26 +7,27 @@ from typing import Any
 import jax
 
 from jaxckpt._backends import backend_for_saving
-from jaxckpt._checkpoint import background
 from jaxckpt._checkpoint.capturing import capture
 from jaxckpt._checkpoint.description import Description
 from jaxckpt._checkpoint.fitting import fit_fields, fit_tree
-from jaxckpt._checkpoint.keep import Keep
-from jaxckpt._checkpoint.lineage import Lineage
-from jaxckpt._checkpoint.retention import Retention
-from jaxckpt._checkpoint.run import Run
-from jaxckpt._checkpoint.sources import existing, with_source
-from jaxckpt._checkpoint.state import FIELDS, State
-from jaxckpt._checkpoint.team import ALONE, Team
-from jaxckpt._checkpoint.verifying import checks
+from jaxckpt._checkpoint.state import State
 from jaxckpt._checkpoint.writing import PendingSave
 from jaxckpt._errors import CheckpointError, CorruptError, MismatchError, NotFoundError, lines
 from jaxckpt._formats import safetensors_file
-from jaxckpt._formats.files import Options
-from jaxckpt._formats.source import Source
+from jaxckpt._formats.files import ReadOptions
+from jaxckpt._formats.source import FIELDS, Source
 from jaxckpt._models import stateful
 from jaxckpt._models.flattening import flatten_for_saving, flatten_template
+from jaxckpt._processes.group import SINGLE_PROCESS, ProcessGroup
+from jaxckpt._run import background
+from jaxckpt._run.keep import Keep
+from jaxckpt._run.lineage import Lineage
+from jaxckpt._run.opening import existing, with_source
+from jaxckpt._run.retention import Retention
+from jaxckpt._run.run import Run
+from jaxckpt._run.verifying import checks
 from jaxckpt._storage import commit, manifest
+from jaxckpt._storage.locating import locate
 from jaxckpt._storage.location import Location, PathLike
 from jaxckpt._tree import host
 from jaxckpt._tree.fit import Dtypes, Fitting, check_dtypes
@@ -40,25 +41,25 @@ def save(path: PathLike, tree: Any, *, backend: str | None = None) -> None:
     ends in `.safetensors` becomes one file of that format. In a job of several processes, each
     must make the call for a folder.
     """
-    root = Location.of(path)
+    root = locate(path)
     if root.name.endswith(".safetensors"):
         if backend is not None:
             raise CheckpointError(f"{root} is a safetensors file, so it takes no backend.")
         export_safetensors(root, tree)
         return
-    team, run = Team.of_job(f"the save to {root}"), Run(root)
-    chosen = backend_for_saving(backend, root, team.size)
+    group, run = ProcessGroup.of_all(f"the save to {root}"), Run(root)
+    chosen = backend_for_saving(backend, root, group.size)
 
     def prepare() -> PendingSave:
         background.join_saves_at(root)
-        if team.leads:
+        if group.is_primary:
             _check_replaceable(run)
         return PendingSave(root, chosen, {"tree": captured.root}, captured.values(copy=False))
 
     with jax.transfer_guard("allow"):
-        captured = capture(team, lambda: tree, str(root))
-        pending = team.together("saving a tree", prepare)
-    pending.begin(team, lambda folder: Retention(run).prune(Keep(last=1), Lineage(), folder))()
+        captured = capture(group, lambda: tree, str(root))
+        pending = group.run_on_all("saving a tree", prepare)
+    pending.begin(group, lambda folder: Retention(run).prune(Keep(last=1), Lineage(), folder))()
 
 
 def export_safetensors(file: Location, tree: Any) -> None:
@@ -124,8 +125,12 @@ def load(
         build = source.fetch(fitted.root, fitted.fitting, device)
         return (lambda: State(**build())) if source.is_state and isinstance(like, State) else build
 
-    team = Team.of_job(f"loading {path}") if spans_processes(template, device) else ALONE
-    return with_source(path, read, Options(trusted), team=team)()
+    group = (
+        ProcessGroup.of_all(f"loading {path}")
+        if spans_processes(template, device)
+        else SINGLE_PROCESS
+    )
+    return with_source(path, read, ReadOptions(trusted), group=group)()
 
 
 def _as_state(like: Any, source: Source) -> State:
@@ -141,7 +146,7 @@ def _as_state(like: Any, source: Source) -> State:
 
 def describe(path: PathLike, *, trusted: bool = False) -> Description:
     """Returns the shape, dtype and size of each leaf that `load` would give, reading no arrays."""
-    return with_source(path, Description, Options(trusted))
+    return with_source(path, Description, ReadOptions(trusted))
 
 
 def verify(path: PathLike, *, trusted: bool = False) -> None:

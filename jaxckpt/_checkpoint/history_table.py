@@ -2,12 +2,11 @@
 
 import datetime
 
-from jaxckpt._checkpoint.description import size_text
-from jaxckpt._checkpoint.info import SaveInfo
-from jaxckpt._checkpoint.keep import Keep, ranked
-from jaxckpt._checkpoint.run import Run, not_abandoned, stored_keep
-from jaxckpt._display import html_table
+from jaxckpt._display import html_table, size_text
 from jaxckpt._errors import CheckpointError, count
+from jaxckpt._run.info import SaveInfo
+from jaxckpt._run.keep import Keep, ranked
+from jaxckpt._run.run import Run, not_abandoned, stored_keep
 
 
 def history_html(run: Run, keep: Keep | None, title: str) -> str:

@@ -14,14 +14,14 @@ import jax
 from jaxckpt._compat import processes
 from jaxckpt._errors import CheckpointError
 
-_active: list["Watch"] = []
+_active: list["SignalHandler"] = []
 _calls = itertools.count()
 
 
 def jax_says_stop() -> bool:
     """Whether every process has reached JAX's own point for a save after a preemption notice.
 
-    `jax.distributed` catches SIGTERM wherever no `Watch` does, and tells the other processes.
+    `jax.distributed` catches SIGTERM where no `SignalHandler` does, and tells the other processes.
     """
     if not jax.distributed.is_initialized():
         return False
@@ -72,7 +72,7 @@ class _Handler:
         processes.set_c_signal_handler(self.number, self.in_c)
 
 
-class Watch:
+class SignalHandler:
     """Catches the signals from `start` to `stop`. One that nobody answers is then passed on.
 
     Attributes:

@@ -8,15 +8,16 @@ from typing import Any
 
 from jaxckpt._checkpoint import state as states
 from jaxckpt._checkpoint.fitting import fields_in, fit_fields, selection_of
-from jaxckpt._checkpoint.info import SaveInfo
-from jaxckpt._checkpoint.lineage import Lineage
-from jaxckpt._checkpoint.run import Run
-from jaxckpt._checkpoint.saves import Save
-from jaxckpt._checkpoint.team import Team
-from jaxckpt._checkpoint.unread import Unread
+from jaxckpt._checkpoint.unread import UnreadParts
 from jaxckpt._errors import CheckpointError, CorruptError, warn
+from jaxckpt._formats.source import FIELDS
 from jaxckpt._models.abstract import abstract_result
 from jaxckpt._models.building import Builder
+from jaxckpt._processes.group import ProcessGroup
+from jaxckpt._run.info import SaveInfo
+from jaxckpt._run.lineage import Lineage
+from jaxckpt._run.run import Run
+from jaxckpt._run.saves import Save
 from jaxckpt._storage.commit import Commit
 from jaxckpt._tree.fit import Dtypes, check_dtypes
 from jaxckpt._tree.nodes import Node, Path, leaves
@@ -37,11 +38,11 @@ class Restored:
     info: SaveInfo
     commit: Commit | None
     lineage: Lineage
-    unread: Unread
+    unread: UnreadParts
     values: Callable[[], dict[str, Any]]
     builder: Builder
 
-    def fill(self, state: states.State, team: Team, then: Callable[[], object]) -> None:
+    def fill(self, state: states.State, group: ProcessGroup, then: Callable[[], object]) -> None:
         """Sets the state's fields and updates its live objects: in every process, or in none.
 
         Args:
@@ -49,7 +50,7 @@ class Restored:
         """
         values, before = self.values(), states.fields_of(state)
         try:
-            team.together("updating the state", self.builder.apply)
+            group.run_on_all("updating the state", self.builder.apply)
             for name, value in values.items():
                 setattr(state, name, value)
             then()
@@ -61,7 +62,7 @@ class Restored:
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class RestoreRequest:
     """What a caller wants of a save."""
 
     template: states.State
@@ -78,10 +79,10 @@ class Request:
         device: Device,
         *,
         in_place: bool,
-    ) -> "Request":
+    ) -> "RestoreRequest":
         check_dtypes(dtypes)
         check_device(device)
-        return Request(template, selection_of(only), dtypes, device, in_place)
+        return RestoreRequest(template, selection_of(only), dtypes, device, in_place)
 
     def read(self, save: Save) -> Restored:
         fields = fields_in(self.selection)
@@ -89,9 +90,9 @@ class Request:
         fitted = fit_fields(
             source, self.template, self.dtypes, self.selection, in_place=self.in_place
         )
-        unread = Unread(
+        unread = UnreadParts(
             summary.info.path,
-            set() if fields == states.FIELDS else save.filled_fields() - set(fields),
+            set() if fields == FIELDS else save.filled_fields() - set(fields),
             _unread_leaves(source.root, fields, fitted.fitting.selection),
         )
         builder = Builder(source.label, fitted.fitting.shared)
@@ -128,8 +129,8 @@ def template_from(init: Callable[[], states.State], rest: states.State) -> state
 def follow(
     run: Run,
     saves: Callable[[], list[Save]],
-    request: Request,
-    team: Team,
+    request: RestoreRequest,
+    group: ProcessGroup,
     timeout: float | None,
     poll: float,
 ) -> Iterator[tuple[SaveInfo, states.State]]:
@@ -141,7 +142,7 @@ def follow(
         return [save for save in saves() if not save.abandoned]
 
     # The saves that come between this call and the first `next` are new ones.
-    seen = set(team.together("following", lambda: current()[:-1] if team.leads else []))
+    seen = set(group.run_on_all("following", lambda: current()[:-1] if group.is_primary else []))
 
     def unseen() -> Save | None:
         found = current()
@@ -151,15 +152,15 @@ def follow(
     def states_as_they_come() -> Iterator[tuple[SaveInfo, states.State]]:
         since = time.monotonic()
         while True:
-            if (save := run.agreed(team, unseen)) is None:
+            if (save := run.agreed(group, unseen)) is None:
                 is_over = timeout is not None and time.monotonic() - since >= timeout
-                if any(team.poll(is_over)):
+                if any(group.all_gather_fast(is_over)):
                     return
                 time.sleep(poll if timeout is None else min(poll, timeout))
                 continue
             seen.add(save)
             try:
-                results = run.read_if_kept(save, request.read, team)
+                results = run.read_if_kept(save, request.read, group)
             except CorruptError as error:
                 warn(f"Passing over {save.label()}, which is damaged: {error}")
                 continue

@@ -6,21 +6,22 @@ from typing import Any
 import jax
 
 from jaxckpt._backends import backend_for_saving, backend_named
-from jaxckpt._checkpoint import background, resume_probe
 from jaxckpt._checkpoint import state as states
-from jaxckpt._checkpoint.capturing import Capture, capture
-from jaxckpt._checkpoint.info import to_record
-from jaxckpt._checkpoint.keep import Keep, metrics_record
+from jaxckpt._checkpoint.capturing import GatheredTree, capture
+from jaxckpt._checkpoint.misuse import MisuseWarnings
 from jaxckpt._checkpoint.restoring import Restored
-from jaxckpt._checkpoint.retention import Retention
-from jaxckpt._checkpoint.run import Run, not_abandoned, stored_keep
-from jaxckpt._checkpoint.saves import Save
-from jaxckpt._checkpoint.slips import Slips
-from jaxckpt._checkpoint.standing import Base, Progress, next_lineage
-from jaxckpt._checkpoint.team import Team
-from jaxckpt._checkpoint.unread import Unread
+from jaxckpt._checkpoint.script_variables import script_variables
+from jaxckpt._checkpoint.unread import UnreadParts
 from jaxckpt._checkpoint.writing import PendingSave
 from jaxckpt._errors import CheckpointError, columns, count
+from jaxckpt._plain_data import to_record
+from jaxckpt._processes.group import ProcessGroup
+from jaxckpt._run import background, resume_probe
+from jaxckpt._run.keep import Keep, metrics_record
+from jaxckpt._run.progress import ParentSave, Progress, next_lineage
+from jaxckpt._run.retention import Retention
+from jaxckpt._run.run import Run, not_abandoned, stored_keep
+from jaxckpt._run.saves import Save
 from jaxckpt._storage.commit import Commit
 from jaxckpt._tree import finite
 from jaxckpt._tree.nodes import Branch
@@ -38,19 +39,19 @@ class Saver:
         self._config = config
         self._check_finite = check_finite
         self._retention = Retention(run)
-        self._slips = Slips(run.root)
-        self._unread = Unread()
-        self._base: Base | None = None
-        self._job: background.Job | None = None
+        self._warnings = MisuseWarnings(run.root)
+        self._unread = UnreadParts()
+        self._base: ParentSave | None = None
+        self._job: background.BackgroundSave | None = None
 
-    def backend_for(self, team: Team) -> str:
+    def backend_for(self, group: ProcessGroup) -> str:
         """Returns the backend that a save would use, or raises if none can be made."""
-        return backend_for_saving(self._backend, self._run.root, team.size)
+        return backend_for_saving(self._backend, self._run.root, group.size)
 
     def note_restore(self, restored: Restored) -> None:
-        self._base = Base.of(restored.commit, restored.info, restored.lineage)
+        self._base = ParentSave.of(restored.commit, restored.info, restored.lineage)
         self._unread.update(restored.unread)
-        self._slips.restored()
+        self._warnings.restored()
 
     def wait(self) -> None:
         if self._job is not None:
@@ -58,7 +59,7 @@ class Saver:
 
     def save(
         self,
-        team: Team,
+        group: ProcessGroup,
         state: states.State,
         metrics: Mapping[str, Any] | None,
         *,
@@ -68,41 +69,43 @@ class Saver:
         """Saves, or starts to. Returns the save's number."""
         self.wait()
         if cause == "preempted":
-            self._slips.forget_last()
-        backend = self.backend_for(team)
+            self._warnings.forget_last()
+        backend = self.backend_for(group)
         wait = not backend_named(backend).prepare() or wait or not background.can_start()
         # The caller asked for these transfers, so a guard against accidental ones does not apply.
         with jax.transfer_guard("allow"):
-            captured = capture(team, lambda: states.fields_of(state), str(self._run.root))
-            pending = team.together(
+            captured = capture(group, lambda: states.fields_of(state), str(self._run.root))
+            pending = group.run_on_all(
                 "checking a save",
-                lambda: self._pending(team, backend, state, captured, metrics, copy=not wait),
+                lambda: self._pending(group, backend, state, captured, metrics, copy=not wait),
             )
-            report = resume_probe.watch_save(self._run.root, state, pending.number, cause)
+            report = resume_probe.watch_save(
+                self._run.root, pending.number, cause, lambda: script_variables(state)
+            )
         keep, lineage = pending.keep or Keep(), pending.lineage
         progress = Progress(pending.unit, pending.number, pending.epoch)
-        write = pending.begin(team, lambda folder: self._retention.prune(keep, lineage, folder))
-        self._unread = Unread()
+        write = pending.begin(group, lambda folder: self._retention.prune(keep, lineage, folder))
+        self._unread = UnreadParts()
 
         def finish() -> None:
             folder = write()
-            self._base = Base(Commit.at(folder), progress, lineage)
-            self._slips.committed(folder)
+            self._base = ParentSave(Commit.at(folder), progress, lineage)
+            self._warnings.committed(folder)
             report()
 
         if wait:
             finish()
         else:
-            self._job = background.Job(self._run.root, finish)
+            self._job = background.BackgroundSave(self._run.root, finish)
             self._job.start()
         return progress.number
 
     def _pending(
         self,
-        team: Team,
+        group: ProcessGroup,
         backend: str,
         state: states.State,
-        captured: Capture,
+        captured: GatheredTree,
         metrics: Mapping[str, Any] | None,
         *,
         copy: bool,
@@ -113,7 +116,7 @@ class Saver:
         self._unread.check(root, state, tree)
         unit, number = states.number_of(state)
         # Only the first process commits and prunes, so the others need not know the run.
-        earlier = self._run.summaries(saves_of_run(self._run)) if team.leads else {}
+        earlier = self._run.summaries(saves_of_run(self._run)) if group.is_primary else {}
         keep = self._keep or stored_keep(earlier) or Keep()
         record, config = metrics_record(metrics, keep), to_record(self._config)
         epoch = to_record(state.epoch)
@@ -123,10 +126,10 @@ class Saver:
                 f"Not saving {unit} {number} to {root}: NaN or infinity in "
                 f"{count(len(bad), 'place')}:\n{columns(bad)}\nThe earlier saves are unchanged."
             )
-        if team.leads:
-            self._slips.check_repeat(number, captured.live.values())
-            self._slips.check_metric(keep, record, earlier)
-            self._slips.check_other_writers(not_abandoned(earlier))
+        if group.is_primary:
+            self._warnings.check_repeat(number, captured.live.values())
+            self._warnings.check_metric(keep, record, earlier)
+            self._warnings.check_other_writers(not_abandoned(earlier))
         return PendingSave(
             root,
             backend,

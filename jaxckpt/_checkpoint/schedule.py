@@ -3,8 +3,9 @@
 import numbers
 import time
 
-from jaxckpt._checkpoint.state import State, number_of, whole_number
+from jaxckpt._checkpoint.state import State, number_of
 from jaxckpt._errors import CheckpointError
+from jaxckpt._plain_data import whole_number
 
 
 class Schedule:

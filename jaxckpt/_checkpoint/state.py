@@ -1,14 +1,14 @@
 """`State`, and the number that a save of it gets."""
 
 import dataclasses
-import numbers
 from collections.abc import Mapping
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxckpt._errors import CheckpointError, choices
+from jaxckpt._formats.source import FIELDS
+from jaxckpt._plain_data import whole_number
 
 
 @jax.tree_util.register_dataclass
@@ -41,9 +41,6 @@ class State:
         object.__setattr__(self, name, value)
 
 
-FIELDS = tuple(field.name for field in dataclasses.fields(State))
-
-
 def fields_of(state: State) -> dict[str, Any]:
     if not isinstance(state.extras, Mapping):
         raise CheckpointError(f"state.extras must be a dict, not {type(state.extras).__name__}.")
@@ -64,15 +61,6 @@ def number_of(state: State) -> tuple[str, int]:
                 )
             return unit, number
     return "save", 0
-
-
-def whole_number(value: Any) -> int | None:
-    if isinstance(value, jax.Array | np.ndarray | np.generic) and value.size == 1:
-        with jax.transfer_guard("allow"):
-            value = value.item()
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral | float):
-        return None
-    return int(value) if abs(value) < 2**64 and value == int(value) else None  # type: ignore[operator]
 
 
 def completed(state: State, rest: State) -> State:

@@ -10,7 +10,7 @@ from jaxckpt._tree.selection import node_at
 
 
 @dataclasses.dataclass
-class Unread:
+class UnreadParts:
     """The parts of a save that hold values, and were not read.
 
     Attributes:
@@ -24,7 +24,7 @@ class Unread:
     fields: set[str] = dataclasses.field(default_factory=set)
     leaves: dict[str, dict[Path, Path]] = dataclasses.field(default_factory=dict)
 
-    def update(self, later: "Unread") -> None:
+    def update(self, later: "UnreadParts") -> None:
         """Takes a later restore into account. Restores of one save add up."""
         for field, leaves in later.leaves.items():
             before = self.leaves.get(field, leaves) if later.save == self.save else leaves

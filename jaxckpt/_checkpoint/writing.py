@@ -9,11 +9,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxckpt._backends import backend_named, orbax_backend
-from jaxckpt._checkpoint.agreement import check_same_state
-from jaxckpt._checkpoint.keep import Keep
-from jaxckpt._checkpoint.lineage import Lineage
-from jaxckpt._checkpoint.team import Team
 from jaxckpt._errors import CheckpointError, CorruptError
+from jaxckpt._processes.agreement import check_same_state
+from jaxckpt._processes.group import ProcessGroup
+from jaxckpt._run.keep import Keep
+from jaxckpt._run.lineage import Lineage
 from jaxckpt._storage import commit, manifest
 from jaxckpt._storage.commit import Commit
 from jaxckpt._storage.drafts import Draft
@@ -47,7 +47,9 @@ class PendingSave:
     lineage: Lineage = dataclasses.field(default_factory=Lineage)
     known: frozenset[str] = frozenset()
 
-    def begin(self, team: Team, prune: Callable[[Location], None]) -> Callable[[], Location]:
+    def begin(
+        self, group: ProcessGroup, prune: Callable[[Location], None]
+    ) -> Callable[[], Location]:
         """Does what must be done in the caller's thread, and returns the rest of the work.
 
         That gives the new folder.
@@ -55,9 +57,9 @@ class PendingSave:
         Args:
             prune: Called in the first process with the new folder, once the save is durable.
         """
-        if team.size > 1:
-            check_same_state(team, self.root, self.items, self.data)
-            return _JointSave.begin(self, team, prune).run
+        if group.size > 1:
+            check_same_state(group, self.root, self.items, self.data)
+            return _JointSave.begin(self, group, prune).run
 
         def write(folder: Location) -> tuple[dict[str, object], Contents]:
             backend = backend_named(self.backend)
@@ -123,13 +125,15 @@ class _JointSave:
     """
 
     save: PendingSave
-    team: Team
+    group: ProcessGroup
     folder: Location
     draft: Draft | None
     prune: Callable[[Location], None]
 
     @staticmethod
-    def begin(save: PendingSave, team: Team, prune: Callable[[Location], None]) -> "_JointSave":
+    def begin(
+        save: PendingSave, group: ProcessGroup, prune: Callable[[Location], None]
+    ) -> "_JointSave":
         drafts = []
 
         def open_draft() -> str:
@@ -137,8 +141,8 @@ class _JointSave:
             drafts.append(Draft.begin(save.root, save.unit, save.number))
             return drafts[0].commit.folder.name
 
-        folder = save.root / team.lead("naming a save", open_draft)
-        return _JointSave(save, team, folder, drafts[0] if drafts else None, prune)
+        folder = save.root / group.broadcast("naming a save", open_draft)
+        return _JointSave(save, group, folder, drafts[0] if drafts else None, prune)
 
     def run(self) -> Location:
         started, failure = time.monotonic(), None
@@ -147,7 +151,7 @@ class _JointSave:
         except Exception as error:
             failure = error
         try:
-            self.team.meet(f"{self.folder.name}/written")
+            self.group.barrier(f"{self.folder.name}/written")
         except BaseException:
             # A late process may still write there, so the folder is left to a later sweep.
             if self.draft is not None:
@@ -161,7 +165,7 @@ class _JointSave:
                 failure = error
             if failure is not None:
                 self.draft.discard()
-        self.team.meet(f"{self.folder.name}/committed")
+        self.group.barrier(f"{self.folder.name}/committed")
         if failure is not None:
             raise failure
         if self.draft is None and not (self.folder / manifest.NAME).exists():
@@ -180,12 +184,12 @@ class _JointSave:
     def _write_share(self) -> None:
         if self.folder.is_local and not self.folder.exists():
             raise CheckpointError(
-                f"Process {self.team.index} cannot see {self.folder}, which process 0 has made. "
+                f"Process {self.group.index} cannot see {self.folder}, which process 0 has made. "
                 "A run must be on a file system that all processes share."
             )
-        save, report = self.save, self._report(self.team.index)
+        save, report = self.save, self._report(self.group.index)
         try:
-            share = orbax_backend.write_share(self.folder, *self._arranged, self.team.index)
+            share = orbax_backend.write_share(self.folder, *self._arranged, self.group.index)
         except Exception as error:
             with contextlib.suppress(OSError), report.create() as write:
                 write(manifest.encode({"error": str(error)}, Contents({}, {}, {})))
@@ -194,8 +198,8 @@ class _JointSave:
             write(manifest.encode({"finite": save.has_finite_params()}, share))
 
     def _commit(self, draft: Draft, started: float) -> None:
-        reports = [self._share_of(process) for process in range(self.team.size)]
-        for process in range(self.team.size):
+        reports = [self._share_of(process) for process in range(self.group.size)]
+        for process in range(self.group.size):
             self._report(process).remove()
         contents = orbax_backend.join(
             self.folder, self._arranged[0], [share for share, _ in reports]

@@ -19,13 +19,13 @@ from absl import flags
 
 from jaxckpt._checkpoint.checkpoint import Checkpoint
 from jaxckpt._checkpoint.functions import load
-from jaxckpt._checkpoint.sources import with_source
 from jaxckpt._checkpoint.state import State
 from jaxckpt._cli.export import empty_folder
 from jaxckpt._cli.output import UsageError, print_json, say, working
 from jaxckpt._errors import CheckpointError, ConversionError
-from jaxckpt._formats.files import Options
-from jaxckpt._storage.location import Location
+from jaxckpt._formats.files import ReadOptions
+from jaxckpt._run.opening import with_source
+from jaxckpt._storage.locating import locate
 from jaxckpt.convert import Conversion, from_torch
 from jaxckpt.convert._conversion import training_fields
 from jaxckpt.convert._fill_module import fill_module
@@ -64,7 +64,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues, source_path: str, target_path: str) -> int:
     _check_flags(values)
-    folder = empty_folder(Location.of(target_path))
+    folder = empty_folder(locate(target_path))
     target = _named(values.model) if values.model else values.like and _like(values)
     with working("Converting"):
         if values.mapping:
@@ -157,9 +157,9 @@ def _named(reference: str) -> Any:
     if not place or not name.isidentifier():
         raise UsageError(f"{reference!r} is not of the form FILE.py:NAME or MODULE:NAME.")
     is_file = place.endswith(".py")
-    sys.path.insert(0, folder := Location.of(place).parent.path if is_file else os.getcwd())
+    sys.path.insert(0, folder := locate(place).parent.path if is_file else os.getcwd())
     try:
-        path = Location.of(place).path
+        path = locate(place).path
         found = (runpy.run_path(path) if is_file else vars(importlib.import_module(place)))[name]
         return found() if inspect.isroutine(found) or inspect.isclass(found) else found
     except Exception as error:
@@ -169,7 +169,7 @@ def _named(reference: str) -> Any:
 
 
 def _like(values: flags.FlagValues) -> Any:
-    options = Options(values.trusted)
+    options = ReadOptions(values.trusted)
     tree, is_state = with_source(values.like, lambda found: (found.load(), found.is_state), options)
     if not is_state:
         return tree

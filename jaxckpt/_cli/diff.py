@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from absl import flags
 
-from jaxckpt._checkpoint.sources import with_source
 from jaxckpt._cli import reading
 from jaxckpt._cli.output import print_json, print_table, say, track
 from jaxckpt._display import number_text
 from jaxckpt._errors import count
-from jaxckpt._formats.files import Options
+from jaxckpt._formats.files import ReadOptions
+from jaxckpt._run.opening import with_source
 from jaxckpt._tree.dtypes import HostArray
 from jaxckpt._tree.fit import Fitting, Mismatch
 from jaxckpt._tree.nodes import Array, Constant, Node, Path, leaves, path_name, type_name
@@ -27,7 +27,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues, first_path: str, second_path: str) -> int:
     (first, read_first), (second, read_second) = (
-        with_source(path, lambda s: (s, reading.array_reader(s)), Options(values.trusted))
+        with_source(path, lambda s: (s, reading.array_reader(s)), ReadOptions(values.trusted))
         for path in (first_path, second_path)
     )
     differences, pairs = _aligned(first.root, second.root)

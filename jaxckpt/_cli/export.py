@@ -13,12 +13,13 @@ from absl import flags
 
 from jaxckpt._checkpoint import functions
 from jaxckpt._checkpoint.checkpoint import Checkpoint
-from jaxckpt._checkpoint.description import size_text
 from jaxckpt._checkpoint.state import State
 from jaxckpt._cli import reading
 from jaxckpt._cli.output import UsageError, complain, print_json, say, track, working
+from jaxckpt._display import size_text
 from jaxckpt._errors import CheckpointError, count
 from jaxckpt._formats.source import Source
+from jaxckpt._storage.locating import locate
 from jaxckpt._storage.location import Location
 from jaxckpt._tree.assemble import assemble
 from jaxckpt._tree.dtypes import HostArray, converted, dtype_from_name
@@ -43,7 +44,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues, source_path: str, target_path: str) -> int:
-    target = Location.of(target_path)
+    target = locate(target_path)
     suffixed = target.name.endswith(".safetensors")
     form = values.format or ("safetensors" if suffixed else "pickle")
     if suffixed and form != "safetensors":

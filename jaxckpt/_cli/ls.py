@@ -6,16 +6,15 @@ from typing import Any
 
 from absl import flags
 
-from jaxckpt._checkpoint.description import size_text
-from jaxckpt._checkpoint.info import SaveInfo
-from jaxckpt._checkpoint.keep import ranked
-from jaxckpt._checkpoint.run import Run, not_abandoned, stored_keep
-from jaxckpt._checkpoint.saves import Save
-from jaxckpt._checkpoint.sources import existing
 from jaxckpt._cli.output import print_json, print_table
-from jaxckpt._display import number_text
+from jaxckpt._display import number_text, size_text
 from jaxckpt._errors import CheckpointError
-from jaxckpt._formats.steps import Step, steps_in
+from jaxckpt._formats.steps import NumberedCheckpoint, steps_in
+from jaxckpt._run.info import SaveInfo
+from jaxckpt._run.keep import ranked
+from jaxckpt._run.opening import existing
+from jaxckpt._run.run import Run, not_abandoned, stored_keep
+from jaxckpt._run.saves import Save
 
 USAGE = "ls RUN"
 _MARKS = ("best", "latest", "pinned", "protected", "abandoned", "damaged")
@@ -70,7 +69,7 @@ def _damaged_info(save: Save) -> SaveInfo:
     return SaveInfo(number, None, {}, None, folder.path, folder.modified(), 0, "", save.pinned)
 
 
-def _step_info(step: Step) -> SaveInfo:
+def _step_info(step: NumberedCheckpoint) -> SaveInfo:
     """Describes a checkpoint of another program's, with its size on disk."""
     place = step.place
     size, backend = step.size_on_disk(), "orbax" if place.is_folder() else "msgpack"

@@ -5,14 +5,14 @@ from typing import Any
 
 from absl import flags
 
-from jaxckpt._checkpoint import curating
-from jaxckpt._checkpoint.run import Run
 from jaxckpt._checkpoint.saver import saves_of_run
-from jaxckpt._checkpoint.saves import Save
-from jaxckpt._checkpoint.sources import existing
 from jaxckpt._cli.output import print_json, say, working
 from jaxckpt._cli.reading import which_save
 from jaxckpt._errors import count
+from jaxckpt._run import user_actions
+from jaxckpt._run.opening import existing
+from jaxckpt._run.run import Run
+from jaxckpt._run.saves import Save
 
 
 class _Command:
@@ -38,17 +38,17 @@ class _Command:
 
 
 def _pin(run: Run, which: Any) -> tuple[Save, str]:
-    save = curating.pin(run, which)
+    save = user_actions.pin(run, which)
     return save, f"Pinned {save.folder}"
 
 
 def _unpin(run: Run, which: Any) -> tuple[Save, str]:
-    save = curating.unpin(run, which)
+    save = user_actions.unpin(run, which)
     return save, f"Unpinned {save.folder}" if save.pinned else f"{save.folder} was not pinned."
 
 
 def _rm(run: Run, which: Any) -> tuple[Save, str]:
-    save = curating.delete(run, which)
+    save = user_actions.delete(run, which)
     return save, f"Deleted {save.folder}"
 
 
@@ -57,7 +57,7 @@ def _rollback(run: Run, which: Any) -> tuple[Save, str]:
     # Sound saves must not be abandoned in favour of a damaged one.
     with working("Verifying"):
         save.verify()
-    abandoned = curating.roll_back(run, save.folder.path)
+    abandoned = user_actions.roll_back(run, save.folder.path)
     return save, f"The latest save is now {save.folder}. Abandoned {count(len(abandoned), 'save')}."
 
 

@@ -8,16 +8,16 @@ import dataclasses
 
 from absl import flags
 
-from jaxckpt._checkpoint.description import size_text
-from jaxckpt._checkpoint.keep import Keep, ranked
-from jaxckpt._checkpoint.lineage import Lineage
-from jaxckpt._checkpoint.retention import Retention, delete_if_sound
-from jaxckpt._checkpoint.run import Run, not_abandoned, of_another_run, stored_keep
-from jaxckpt._checkpoint.saves import Save, Summary
-from jaxckpt._checkpoint.sources import existing
-from jaxckpt._checkpoint.team import ALONE
 from jaxckpt._cli.output import print_json, say, track
+from jaxckpt._display import size_text
 from jaxckpt._errors import CheckpointError, count
+from jaxckpt._processes.group import SINGLE_PROCESS
+from jaxckpt._run.keep import Keep, ranked
+from jaxckpt._run.lineage import Lineage
+from jaxckpt._run.opening import existing
+from jaxckpt._run.retention import Retention, delete_if_sound
+from jaxckpt._run.run import Run, not_abandoned, of_another_run, stored_keep
+from jaxckpt._run.saves import Save, SaveMetadata
 from jaxckpt._storage import commit
 
 USAGE = "prune RUN"
@@ -51,7 +51,7 @@ def run(values: flags.FlagValues, path: str) -> int:
         # A sound old save must not go in favour of a damaged new one.
         staying = [save for save in not_abandoned(summaries) if save.commit and save not in doomed]
         for save in track(staying, "Verifying"):
-            found.read_if_kept(save, lambda save: save.verify(), ALONE)
+            found.read_if_kept(save, lambda save: save.verify(), SINGLE_PROCESS)
     if not values.dry_run:
         commit.sweep(found.root)
         doomed = [save for save in track(doomed, "Deleting") if delete_if_sound(save)]
@@ -69,7 +69,7 @@ def run(values: flags.FlagValues, path: str) -> int:
     return 0
 
 
-def _expired(found: Run, summaries: dict[Save, Summary], keep: Keep) -> list[Save]:
+def _expired(found: Run, summaries: dict[Save, SaveMetadata], keep: Keep) -> list[Save]:
     """Saves that were copied in stay until a later save has warned of them."""
     current = list(not_abandoned(summaries).items())
     lineage = current[-1][1].lineage if current else Lineage()

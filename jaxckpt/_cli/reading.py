@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from absl import flags
 
-from jaxckpt._checkpoint.run import Run
-from jaxckpt._checkpoint.sources import existing, with_source
-from jaxckpt._checkpoint.team import ALONE
 from jaxckpt._cli.output import UsageError, working
 from jaxckpt._errors import CheckpointError
-from jaxckpt._formats.files import Options
+from jaxckpt._formats.files import ReadOptions
 from jaxckpt._formats.source import Source, read_origins, refuse_unreadable
+from jaxckpt._processes.group import SINGLE_PROCESS
+from jaxckpt._run.opening import existing, with_source
+from jaxckpt._run.run import Run
 from jaxckpt._tree.dtypes import HostArray
 from jaxckpt._tree.nodes import Array
 
@@ -30,12 +30,14 @@ def define_step(values: flags.FlagValues) -> None:
 def with_chosen_source(path: str, values: flags.FlagValues, read: Callable[[Source], _T]) -> _T:
     """Like `with_source`, for the save that `--step` picks."""
     if values.step in (None, "latest"):
-        return with_source(path, read, Options(values.trusted))
+        return with_source(path, read, ReadOptions(values.trusted))
     which = which_save(values.step, "--step")
     run = Run(existing(path), trusted=values.trusted)
     if not run.saves():
         raise CheckpointError(f"--step picks a save of a run, and {run.root} is not one.")
-    return run.read_chosen(lambda: run.chosen(which), lambda save: read(save.source()), ALONE)
+    return run.read_chosen(
+        lambda: run.chosen(which), lambda save: read(save.source()), SINGLE_PROCESS
+    )
 
 
 def which_save(text: str, argument: str) -> str | int:

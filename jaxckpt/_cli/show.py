@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from absl import flags
 
-from jaxckpt._checkpoint.description import Description, size_text
+from jaxckpt._checkpoint.description import Description
 from jaxckpt._cli import reading
 from jaxckpt._cli.output import print_json, print_table, say, track
-from jaxckpt._display import number_text
+from jaxckpt._display import number_text, size_text
 from jaxckpt._errors import count
 from jaxckpt._formats.placeholder import Placeholder
 from jaxckpt._formats.source import Source, Unreadable

@@ -2,8 +2,8 @@
 
 from absl import flags
 
-from jaxckpt._checkpoint.verifying import checks
 from jaxckpt._cli.output import print_json, say, track
+from jaxckpt._run.verifying import checks
 
 USAGE = "verify PATH..."
 

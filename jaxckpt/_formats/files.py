@@ -18,7 +18,7 @@ from jaxckpt._tree.nodes import Branch
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class ReadOptions:
     """How to treat what a pickle names and the allow-list lacks.
 
     Attributes:
@@ -30,7 +30,7 @@ class Options:
     placeholders: bool = False
 
 
-def open_file(file: Location, options: Options, *, may_be_index: bool = True) -> Source:
+def open_file(file: Location, options: ReadOptions, *, may_be_index: bool = True) -> Source:
     if not file.is_regular():
         raise CheckpointError(f"{file} is a pipe or a device, not a file.")
     reader, label = file.open(), str(file)
@@ -65,7 +65,7 @@ def open_file(file: Location, options: Options, *, may_be_index: bool = True) ->
     return Source.of(_pickle(reader, options), label)
 
 
-def _zip(archive: ZipArchive, options: Options) -> object:
+def _zip(archive: ZipArchive, options: ReadOptions) -> object:
     if (prefix := torch_file.zip_prefix(archive)) is not None:
         return torch_file.read_zip(archive, prefix)
     if others := [name for name in archive.entries if not name.endswith(".npy")]:
@@ -76,14 +76,14 @@ def _zip(archive: ZipArchive, options: Options) -> object:
     return npz.read_npz(archive, trusted=options.trusted)
 
 
-def _pickle(reader: Reader, options: Options) -> object:
+def _pickle(reader: Reader, options: ReadOptions) -> object:
     parsed = parse(reader)
     if options.placeholders or names_torch(parsed.globals):
         return torch_file.read_plain_pickle(reader, parsed)
     return read_pickle(reader, trusted=options.trusted, parsed=parsed)
 
 
-def _shards(index: Location, weight_map: dict[str, str], options: Options) -> Source:
+def _shards(index: Location, weight_map: dict[str, str], options: ReadOptions) -> Source:
     """Joins the files that a Hugging Face index lists."""
     with parsing(index, "index of shards"):
         shards = {}

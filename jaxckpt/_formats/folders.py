@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from jaxckpt._errors import CheckpointError, NotFoundError, some
 from jaxckpt._formats import kinds, steps
-from jaxckpt._formats.files import Options, open_file
+from jaxckpt._formats.files import ReadOptions, open_file
 from jaxckpt._formats.source import Source
 from jaxckpt._storage import commit
 from jaxckpt._storage.location import Location
@@ -40,7 +40,7 @@ _ARCHIVES = re.compile(r"\.(h5|hdf5|joblib|gz|bz2|xz|zst|tar|tgz|zip)( \(\d+\))?
 _ARCHIVED_SAVE = re.compile(r"ckpt|checkpoint|^(params|weights)[-_.]", re.IGNORECASE)
 
 
-def open_folder(folder: Location, options: Options) -> Source:
+def open_folder(folder: Location, options: ReadOptions) -> Source:
     names = folder.names()
     for name in HUB_FILES:
         if name in names:

@@ -5,6 +5,7 @@ import re
 from jaxckpt._errors import CheckpointError, NotFoundError
 from jaxckpt._formats.folders import HUB_FILES
 from jaxckpt._formats.parsing import parsing, read_json
+from jaxckpt._storage.locating import locate
 from jaxckpt._storage.location import Location
 
 _ID = re.compile(r"hf://(?P<repo>[\w.-]+(/[\w.-]+)?)(@(?P<revision>[^/]+))?(/(?P<file>.+)|/)?")
@@ -26,7 +27,7 @@ def download(hub_id: str) -> Location:
         ) from None
 
     def fetch(name: str) -> Location:
-        return Location.of(hf_hub_download(match["repo"], name, revision=match["revision"]))
+        return locate(hf_hub_download(match["repo"], name, revision=match["revision"]))
 
     names, unreachable = [match["file"]] if match["file"] else HUB_FILES, None
     for name in names:

@@ -18,6 +18,9 @@ from jaxckpt._tree.nodes import Array, Constant, Data, Node, arrays, leaves, pat
 from jaxckpt._tree.placing import Device, Placing
 from jaxckpt._tree.shards import Boxes, HostValues, Shards, joined
 
+FIELDS = ("params", "model_state", "optimizer_state", "epoch", "step", "extras")
+"""The parts of a stored training state, which are also the fields of `State`."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Source:

@@ -26,7 +26,7 @@ _KEY_ITEMS = ["jax_random_key", "jax_random_key_metadata"]
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class NumberedCheckpoint:
     place: Location
     prefix: str
     number: int | float
@@ -46,7 +46,7 @@ class Step:
         return metrics if file.is_file() and isinstance(metrics := read_json(file), dict) else {}
 
 
-def steps_in(root: Location, names: Collection[str] | None = None) -> list[Step]:
+def steps_in(root: Location, names: Collection[str] | None = None) -> list[NumberedCheckpoint]:
     """Returns the finished checkpoints in `root`, or among these names, lowest number first."""
     steps = []
     for name in root.names() if names is None else names:
@@ -55,7 +55,11 @@ def steps_in(root: Location, names: Collection[str] | None = None) -> list[Step]
             # An empty or cut file of Flax's own name is a damaged checkpoint, not something else.
             named = prefix == "checkpoint_"
             if is_orbax(place) if place.is_folder() else named or kinds.of(place) == "msgpack":
-                steps.append(Step(place, prefix, float(digits) if "." in digits else int(digits)))
+                steps.append(
+                    NumberedCheckpoint(
+                        place, prefix, float(digits) if "." in digits else int(digits)
+                    )
+                )
     steps.sort(key=lambda step: step.number)
     if root.path.startswith("gs://"):
         # If none is marked, they were copied there, and reading them will tell.
@@ -73,7 +77,7 @@ def _is_marked(step: Location) -> bool:
     return step.is_file() or (step / FINISHED).exists()
 
 
-def latest_step(root: Location, steps: list[Step]) -> Step:
+def latest_step(root: Location, steps: list[NumberedCheckpoint]) -> NumberedCheckpoint:
     if len(series := {step.prefix: step for step in steps}) > 1:
         names = ", ".join(step.place.name for step in series.values())
         raise CheckpointError(f"{root} holds several series of checkpoints. Give one of: {names}.")

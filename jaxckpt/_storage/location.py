@@ -13,7 +13,6 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, BinaryIO, ClassVar, TypeAlias, TypeVar
 
 from jaxckpt._compat import files, paths
-from jaxckpt._errors import CheckpointError
 from jaxckpt._storage import appending
 
 _T = TypeVar("_T")
@@ -35,27 +34,6 @@ class Location:
 
     path: str
     is_local: ClassVar[bool] = True
-
-    @staticmethod
-    def of(path: PathLike) -> "Location":
-        """Fixes a user's path against the present working folder. Touches no file."""
-        if not isinstance(path, str | os.PathLike):
-            raise CheckpointError(f"A path must be a str or a Path, not {path!r}.")
-        text = os.path.expanduser(os.fsdecode(path))
-        if text.startswith("file://"):
-            text = paths.from_file_url(text)
-        if re.match(r"([A-Za-z]\w+::)*[A-Za-z][\w+.-]+://", text):
-            from jaxckpt._storage.remote import Remote
-
-            return Remote.at(text)
-        if re.match(r"(s3|gs|gcs):/", paths.with_slashes(text)):
-            raise CheckpointError(
-                f"{text} looks like a URL that has lost a slash, as in a pathlib.Path. Give a str."
-            )
-        if ".." in text.split(os.sep):
-            # `abspath` would drop the name before `..`, which is wrong if that is a link.
-            return Location(os.path.join(os.getcwd(), text))
-        return Location(os.path.abspath(text))
 
     def __str__(self) -> str:
         return self.path

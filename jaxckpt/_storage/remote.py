@@ -13,7 +13,7 @@ from typing import Any, ClassVar, TypeVar
 from jaxckpt._compat import paths
 from jaxckpt._errors import CheckpointError
 from jaxckpt._storage.location import ABSENT, Buffer, Location, Reader
-from jaxckpt._storage.server import Server
+from jaxckpt._storage.retrying import RetryingFileSystem
 from jaxckpt._storage.threads import in_threads
 
 _T = TypeVar("_T")
@@ -29,7 +29,7 @@ _VERSION_FIELDS = ("size", "ETag", "etag", "generation", "mtime", "created")
 class Remote(Location):
     """A URL. On an object store a folder is there for as long as it has files."""
 
-    server: Server = dataclasses.field(compare=False, repr=False)
+    file_system: RetryingFileSystem = dataclasses.field(compare=False, repr=False)
     is_local: ClassVar[bool] = False
 
     @staticmethod
@@ -40,21 +40,23 @@ class Remote(Location):
         if not any(parts) or ".." in parts:
             raise CheckpointError(f"{url} must name a bucket or a folder, with no `..` in it.")
         path = "/".join(parts[:1] + [part for part in parts[1:] if part not in ("", ".")])
-        return Remote(f"{protocol}://{path}", Server.of(protocol, f"{protocol}://{path}"))
+        return Remote(
+            f"{protocol}://{path}", RetryingFileSystem.of(protocol, f"{protocol}://{path}")
+        )
 
     def __truediv__(self, name: str) -> "Remote":
-        return Remote(f"{self.path}/{name}", self.server)
+        return Remote(f"{self.path}/{name}", self.file_system)
 
     @property
     def parent(self) -> "Remote":
         above = self.path.rpartition("/")[0]
-        return self if above.endswith(":/") else Remote(above, self.server)
+        return self if above.endswith(":/") else Remote(above, self.file_system)
 
     def resolved(self) -> "Remote":
         return self
 
     def _call(self, action: Callable[[Any, str], _T]) -> _T:
-        return self.server.call(self.path, action)
+        return self.file_system.call(self.path, action)
 
     def _info(self) -> dict[str, Any] | None:
         try:
@@ -151,12 +153,12 @@ class Remote(Location):
         return _RemoteReader(self)
 
     def put(self, fill: Callable[[Callable[[Buffer], None]], _T], size: int = 0) -> _T:
-        if self.server.is_object_store:
+        if self.file_system.is_object_store:
             return self._call(functools.partial(_upload, fill))
         partial = self.parent / f".{self.name[:50]}.{secrets.token_hex(4)}.partial"
         try:
             result = partial._call(functools.partial(_upload, fill))
-            self._call(lambda fs, path: fs.mv(self.server.path_of(partial.path), path))
+            self._call(lambda fs, path: fs.mv(self.file_system.path_of(partial.path), path))
         except BaseException:
             with contextlib.suppress(OSError):
                 partial.remove()
@@ -187,7 +189,7 @@ class Remote(Location):
 
     def make_folder(self) -> None:
         # On an object store there is nothing to make, and fsspec would create a misspelt bucket.
-        if not self.server.is_object_store:
+        if not self.file_system.is_object_store:
             self._call(lambda fs, path: fs.makedirs(path, exist_ok=True))
 
     def sync(self) -> bool:
@@ -203,7 +205,7 @@ class Remote(Location):
         folders = {name[:end] for name in files for end, c in enumerate(name) if c == "/"}
         for place in [*(self / name for name in sorted(folders, reverse=True)), self]:
             with contextlib.suppress(*ABSENT):
-                place._call(self.server.remove_folder)
+                place._call(self.file_system.remove_folder)
 
     def _remove_file(self) -> None:
         with contextlib.suppress(*ABSENT):

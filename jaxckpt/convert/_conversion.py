@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxckpt._checkpoint.sources import existing
 from jaxckpt._errors import CheckpointError, ConversionError, columns, count
 from jaxckpt._formats.parsing import check_header_size
-from jaxckpt._storage.location import Location, PathLike
+from jaxckpt._run.opening import existing
+from jaxckpt._storage.locating import locate
+from jaxckpt._storage.location import PathLike
 from jaxckpt._tree.nodes import Array, Branch, type_name
 from jaxckpt.convert import _optimizer, _plan_json
 from jaxckpt.convert._flax_model import open_with_sample
@@ -113,7 +114,7 @@ class Conversion:
 
     def save(self, path: PathLike) -> None:
         """Writes `to_json()` to a file, all or nothing. It replaces only an earlier mapping."""
-        file = Location.of(path)
+        file = locate(path)
         if file.exists() and not (file.is_regular() and _plan_json.is_mapping(file.read_bytes(64))):
             raise CheckpointError(f"{file} exists, and is no mapping. Use another path.")
         file.parent.make_folder()

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Hashable, Iterator, Mapping
 
-from jaxckpt._checkpoint.sources import with_source
 from jaxckpt._errors import CheckpointError, NotFoundError, choices, columns, count
-from jaxckpt._formats.files import Options
+from jaxckpt._formats.files import ReadOptions
 from jaxckpt._formats.source import Source, Unreadable, read_origins, refuse_unreadable
+from jaxckpt._run.opening import with_source
 from jaxckpt._storage.location import PathLike
 from jaxckpt._tree.dtypes import HostArray
 from jaxckpt._tree.nodes import Array, Branch, Constant, Node, Path, arrays
@@ -30,7 +30,9 @@ def read_torch(source: PathLike, *, key: str | None = None) -> Mapping[str, Host
         key: Where in the file the weights are, such as `"ema"` or `"state_dict.backbone"`. It is
             needed only if the file has several sets.
     """
-    return with_source(source, lambda found: find_weights(found, key), Options(placeholders=True))
+    return with_source(
+        source, lambda found: find_weights(found, key), ReadOptions(placeholders=True)
+    )
 
 
 class Weights(Mapping[str, HostArray]):

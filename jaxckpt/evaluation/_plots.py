@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from jaxckpt._checkpoint.checkpoint import Checkpoint
-from jaxckpt._checkpoint.keep import ranked
-from jaxckpt._checkpoint.run import Run, not_abandoned, stored_keep
-from jaxckpt._checkpoint.sources import existing
 from jaxckpt._display import analysis_library
 from jaxckpt._errors import CheckpointError, MismatchError, NotFoundError, choices
+from jaxckpt._run.keep import ranked
+from jaxckpt._run.opening import existing
+from jaxckpt._run.run import Run, not_abandoned, stored_keep
 from jaxckpt._storage.location import PathLike
 from jaxckpt.evaluation._metrics.multiclass import evaluate
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from jaxckpt._checkpoint.fitting import fit_tree
-from jaxckpt._checkpoint.info import SaveInfo
-from jaxckpt._checkpoint.sources import with_source
 from jaxckpt._errors import CheckpointError, MismatchError
-from jaxckpt._formats.files import Options
+from jaxckpt._formats.files import ReadOptions
 from jaxckpt._formats.source import Source, refuse_unreadable
 from jaxckpt._models.flattening import flatten_template
+from jaxckpt._run.info import SaveInfo
+from jaxckpt._run.opening import with_source
 from jaxckpt._storage.location import PathLike
 from jaxckpt._tree.dtypes import HostArray, aligned_empty
 from jaxckpt._tree.fit import Fitting
@@ -78,7 +78,7 @@ def _checked_weights(weights: Sequence[float] | None, count: int) -> list[float]
 
 def _params_of(path: PathLike) -> Source:
     """A tree with no `params` of its own, such as one from `jaxckpt.save`, is taken whole."""
-    source = with_source(path, lambda found: found, Options(), ["params"])
+    source = with_source(path, lambda found: found, ReadOptions(), ["params"])
     root = source.root
     if isinstance(root, Branch) and "params" in root.children:
         root = root.children["params"]

@@ -7,9 +7,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxckpt._checkpoint.info import is_mapping
-from jaxckpt._checkpoint.state import whole_number
 from jaxckpt._errors import CheckpointError, choices
+from jaxckpt._plain_data import is_mapping, whole_number
 from jaxckpt.training._plateau import Plateau
 
 _LENGTHS = ("decay_steps", "transition_steps")

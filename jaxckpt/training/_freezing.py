@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 
-from jaxckpt._checkpoint.state import whole_number
 from jaxckpt._compat import flax_versions
 from jaxckpt._errors import CheckpointError, choices
+from jaxckpt._plain_data import whole_number
 from jaxckpt.convert._proof.slots import order_of_use
 from jaxckpt.convert._proof.tracing import graph_of
 from jaxckpt.training._leaves import LeafSelection, layer_of, map_named, named_leaves, selected

@@ -6,13 +6,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from jaxckpt._checkpoint.sources import with_source
-from jaxckpt._checkpoint.state import FIELDS
 from jaxckpt._errors import CheckpointError, MismatchError
-from jaxckpt._formats.files import Options
-from jaxckpt._formats.source import Source, read_origins
+from jaxckpt._formats.files import ReadOptions
+from jaxckpt._formats.source import FIELDS, Source, read_origins
 from jaxckpt._formats.torch_tensors import is_torch_tensor
 from jaxckpt._models import equinox, haiku, nnx, weights
+from jaxckpt._run.opening import with_source
 from jaxckpt._tree.assemble import assemble
 from jaxckpt._tree.fit import Fitting
 from jaxckpt._tree.nodes import Array, Branch, Node, arrays, leaves, type_name
@@ -67,7 +66,7 @@ def load_pretrained(
 
     if isinstance(source, str | os.PathLike):
         fields = FIELDS if key else ("params", "model_state")
-        result = with_source(source, read, Options(trusted), fields)
+        result = with_source(source, read, ReadOptions(trusted), fields)
     else:
         result = None if is_torch(source, "nn.Module") else read(_in_memory(source))
     if result is None:

@@ -70,8 +70,8 @@ def test_ctrl_c_at_any_line_leaves_the_process_able_to_save_and_to_exit(run):
         import faulthandler, itertools, os, threading, jaxckpt, numpy as np
         faulthandler.dump_traceback_later(200, exit=True)
         files = tuple(f"{os.path.dirname(jaxckpt.__file__)}/{name}.py" for name in (
-            "_checkpoint/background", "_checkpoint/saver", "_checkpoint/checkpoint",
-            "_checkpoint/writing", "_storage/commit",
+            "_run/background", "_checkpoint/saver", "_checkpoint/checkpoint",
+            "_checkpoint/writing", "_storage/commit", "_storage/drafts",
         ))
 
         def interrupt(frame, event, _):

@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxckpt._checkpoint.checkpoint import Checkpoint
-from jaxckpt._checkpoint.sources import with_source
 from jaxckpt._cli.check_resume import causes
 from jaxckpt._cli.check_resume.script import Attempt, SaveEvent, Script, Stop
 from jaxckpt._errors import NotFoundError, columns, count
-from jaxckpt._formats.files import Options
+from jaxckpt._formats.files import ReadOptions
 from jaxckpt._formats.source import Source
+from jaxckpt._run.opening import with_source
 from jaxckpt._storage.checksums import digest
 from jaxckpt._tree.dtypes import as_bytes
 from jaxckpt._tree.nodes import Array, leaves, path_name, type_name
@@ -210,7 +210,7 @@ class _Check:
         for run in self._runs:
             prefix = f"{Path(run).relative_to(self._script.folder)}: " * (len(self._runs) > 1)
             try:
-                contents = with_source(run, _digests, Options())
+                contents = with_source(run, _digests, ReadOptions())
             except NotFoundError:
                 continue
             found.update((prefix + name, value) for name, value in contents.items())

@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxckpt._checkpoint import resume_probe
 from jaxckpt._compat import processes
+from jaxckpt._run import resume_probe
 
 _POLL_SECONDS = 0.02
 _LINES_OF_OUTPUT = 20
@@ -30,7 +30,7 @@ class SaveEvent:
 
 @dataclasses.dataclass(frozen=True)
 class Stop:
-    """The save to kill the script after. The fields are those of `resume_probe.Orders`."""
+    """The save to kill the script after. The fields are those of `resume_probe.ProbeSettings`."""
 
     stop_run: str
     stop_number: int

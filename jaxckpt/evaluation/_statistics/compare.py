@@ -5,10 +5,10 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from jaxckpt._checkpoint.run import Run, not_abandoned
-from jaxckpt._checkpoint.sources import existing
 from jaxckpt._display import analysis_library
 from jaxckpt._errors import CheckpointError
+from jaxckpt._run.opening import existing
+from jaxckpt._run.run import Run, not_abandoned
 from jaxckpt._storage.location import PathLike
 from jaxckpt.evaluation._metrics.multiclass import MEANS, evaluate
 from jaxckpt.evaluation._store.reader import PredictionReader

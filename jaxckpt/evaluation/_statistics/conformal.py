@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxckpt._checkpoint.state import whole_number
 from jaxckpt._errors import CheckpointError, MismatchError, choices, warn
+from jaxckpt._plain_data import whole_number
 from jaxckpt._tree.dtypes import HostArray
 from jaxckpt.evaluation._metrics.inputs import ClassifierOutputs, by_group, class_groups, mean
 

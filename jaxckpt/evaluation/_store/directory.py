@@ -5,14 +5,14 @@ import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
-from jaxckpt._checkpoint.info import from_record
-from jaxckpt._checkpoint.run import missing_path
-from jaxckpt._checkpoint.sources import existing
-from jaxckpt._checkpoint.state import whole_number
 from jaxckpt._compat import paths
 from jaxckpt._errors import CheckpointError, CorruptError, NotFoundError, choices, some, warn
+from jaxckpt._plain_data import from_record, whole_number
+from jaxckpt._run.opening import existing
+from jaxckpt._run.run import missing_path
 from jaxckpt._storage import commit, drafts, manifest
 from jaxckpt._storage.commit import PREDICTIONS, Commit
+from jaxckpt._storage.locating import locate
 from jaxckpt._storage.location import Location, PathLike
 
 
@@ -26,7 +26,7 @@ class PredictionStore:
 
     @staticmethod
     def of(path: PathLike, name: str, step: Any = None) -> "PredictionStore":
-        run = Location.of(path)
+        run = locate(path)
         if isinstance(name, str) and run.is_local and (cause := paths.why_reserved(f"{name}.pkl")):
             raise CheckpointError(f"{name!r} cannot name predictions in {path}: {cause}.")
         if not isinstance(name, str) or not paths.stays_inside(name) or "\0" in name:

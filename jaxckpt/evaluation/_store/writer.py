@@ -7,11 +7,10 @@ from typing import Any, Self
 
 import jax
 
-from jaxckpt._checkpoint.info import is_mapping, to_record
-from jaxckpt._checkpoint.state import whole_number
-from jaxckpt._checkpoint.team import ALONE, TIMEOUT, Team, check_timeout
 from jaxckpt._errors import CheckpointError, MismatchError, warn
 from jaxckpt._formats.arrow import Rows
+from jaxckpt._plain_data import is_mapping, to_record, whole_number
+from jaxckpt._processes.group import DEFAULT_TIMEOUT, SINGLE_PROCESS, ProcessGroup, check_timeout
 from jaxckpt._storage import drafts
 from jaxckpt._storage.commit import Commit
 from jaxckpt._storage.location import PathLike
@@ -53,7 +52,7 @@ class PredictionWriter:
         expected_rows: int | None = None,
         resume: bool = False,
         alone: bool = False,
-        timeout: float = TIMEOUT,
+        timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
         self._store = PredictionStore.of(path, name, step)
         self._store.check_writable()
@@ -64,20 +63,20 @@ class PredictionWriter:
             raise CheckpointError(f"expected_rows must be a whole number, not {expected_rows!r}.")
         check_timeout(timeout)
         self._metadata = to_record({} if metadata is None else metadata)
-        self._team = ALONE
+        self._group = SINGLE_PROCESS
         if not alone and jax.distributed.is_initialized():
             task = f"writing {self._store} (for one process to write it all, pass alone=True)"
-            self._team = Team.of_job(task, timeout)
+            self._group = ProcessGroup.of_all(task, timeout)
         self._is_closed = self._is_entered = False
         unfinished, share = self._attempt(resume)
         self._appender = TableAppender(self._store, self._metadata, share)
-        self._team.together("resuming", lambda: self._appender.resume(unfinished))
+        self._group.run_on_all("resuming", lambda: self._appender.resume(unfinished))
         self._resumed_rows = self.rows
 
     def _attempt(self, resume: bool) -> tuple[Commit | None, Any]:
         """Returns the draft to go on with, if any, and what tells it from those of the others."""
-        team, found = self._team, {}
-        place = None if team.size == 1 else [team.index, team.size]
+        group, found = self._group, {}
+        place = None if group.size == 1 else [group.index, group.size]
 
         def newest() -> int:
             for draft, share in self._store.resumable() if resume else ():
@@ -87,10 +86,12 @@ class PredictionWriter:
             return 0
 
         # A process that died before its first flush must not fall back on an older attempt.
-        attempt = max(team.each(f"opening {self._store.name} at step {self._store.step}", newest))
+        attempt = max(
+            group.all_gather(f"opening {self._store.name} at step {self._store.step}", newest)
+        )
         if place is None:
             return found.get(0), None
-        return found.get(attempt), [*place, attempt or team.lead("opening", time.time_ns)]
+        return found.get(attempt), [*place, attempt or group.broadcast("opening", time.time_ns)]
 
     def __repr__(self) -> str:
         return f"<PredictionWriter for {self._store}, {self.rows:,} rows>"
@@ -131,7 +132,7 @@ class PredictionWriter:
         self._appender.append(*self._checked(columns, mask))
 
     def _checked(self, columns: Mapping[str, Any], mask: Any) -> tuple[ColumnTypes, Rows]:
-        if self._team.size > 1:
+        if self._group.size > 1:
             columns, mask = own_rows(columns, mask, str(self._store))
         return self._appender.checked(columns, mask)
 
@@ -148,15 +149,15 @@ class PredictionWriter:
         """
         if self._is_closed:
             return
-        if self._team.size == 1:
+        if self._group.size == 1:
             self._check_open()
             if self._expected not in (None, self.rows):
                 self.flush()
             self._commit(self._appender)
         else:
-            names = self._team.each("closing", self._flushed_folder)
-            self._team.lead("joining", lambda: self._join(names))
-            self._team.together("closing", self._appender.discard)
+            names = self._group.all_gather("closing", self._flushed_folder)
+            self._group.broadcast("joining", lambda: self._join(names))
+            self._group.run_on_all("closing", self._appender.discard)
         self._is_closed = True
 
     def _flushed_folder(self) -> str:

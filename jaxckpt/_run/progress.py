@@ -4,12 +4,12 @@ import dataclasses
 import logging
 from collections.abc import Mapping
 
-from jaxckpt._checkpoint.info import SaveInfo
-from jaxckpt._checkpoint.keep import Keep, ranked
-from jaxckpt._checkpoint.lineage import Lineage
-from jaxckpt._checkpoint.run import Run, not_abandoned, of_another_run
-from jaxckpt._checkpoint.saves import Save, Summary
 from jaxckpt._errors import count, warn
+from jaxckpt._run.info import SaveInfo
+from jaxckpt._run.keep import Keep, ranked
+from jaxckpt._run.lineage import Lineage
+from jaxckpt._run.run import Run, not_abandoned, of_another_run
+from jaxckpt._run.saves import Save, SaveMetadata
 from jaxckpt._storage.commit import Commit
 
 _LOG = logging.getLogger("jaxckpt")
@@ -34,7 +34,7 @@ class Progress:
 
 
 @dataclasses.dataclass(frozen=True)
-class Base:
+class ParentSave:
     """The save that a job last restored or wrote."""
 
     commit: Commit | None
@@ -42,14 +42,14 @@ class Base:
     lineage: Lineage
 
     @staticmethod
-    def of(commit: Commit | None, info: SaveInfo, lineage: Lineage) -> "Base":
-        return Base(
+    def of(commit: Commit | None, info: SaveInfo, lineage: Lineage) -> "ParentSave":
+        return ParentSave(
             commit, Progress(commit.unit if commit else None, info.step, info.epoch), lineage
         )
 
 
 def next_lineage(
-    run: Run, saves: Mapping[Save, Summary], base: Base | None, now: Progress, keep: Keep
+    run: Run, saves: Mapping[Save, SaveMetadata], base: ParentSave | None, now: Progress, keep: Keep
 ) -> Lineage:
     """Returns the lineage of a new save, and warns if it does not go on from those in the run."""
     current = not_abandoned(saves)
@@ -61,7 +61,7 @@ def next_lineage(
         protected.update(save.name for save in others)
         if base is None or base.commit not in [save.commit for save in others]:
             run.report_other_run(latest, others)
-    start = base or Base.of(latest.commit, summary.info, summary.lineage)
+    start = base or ParentSave.of(latest.commit, summary.info, summary.lineage)
     bypassed, twins = set(start.lineage.bypassed or ()), set(summary.lineage.twins)
     if current and _starts_again(now, start.progress, is_restored=base is not None):
         _warn_of_restart(run, current, start.progress, now, is_restored=base is not None)
@@ -93,7 +93,12 @@ def _starts_again(now: Progress, before: Progress, *, is_restored: bool) -> bool
 
 
 def _warn_of_restart(
-    run: Run, saves: Mapping[Save, Summary], before: Progress, now: Progress, *, is_restored: bool
+    run: Run,
+    saves: Mapping[Save, SaveMetadata],
+    before: Progress,
+    now: Progress,
+    *,
+    is_restored: bool,
 ) -> None:
     is_clear = now.number < before.number
     epoch = "" if is_clear or before.epoch is None else f", in epoch {before.epoch}"
@@ -110,7 +115,7 @@ def _warn_of_restart(
     )
 
 
-def _spares_twin(saves: Mapping[Save, Summary], latest: Save) -> bool:
+def _spares_twin(saves: Mapping[Save, SaveMetadata], latest: Save) -> bool:
     """Decides on a save that a job which did not restore is about to replace, and says so."""
     number = saves[latest].info.step
     if latest.commit is None:
@@ -131,7 +136,7 @@ def _spares_twin(saves: Mapping[Save, Summary], latest: Save) -> bool:
 
 
 def _earlier_policies(
-    saves: Mapping[Save, Summary], latest: Summary, keep: Keep
+    saves: Mapping[Save, SaveMetadata], latest: SaveMetadata, keep: Keep
 ) -> tuple[Keep, ...]:
     """Returns the policies that still rank some save which the present one cannot."""
     known = [*latest.lineage.earlier_policies, latest.keep]

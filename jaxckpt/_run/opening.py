@@ -3,15 +3,15 @@
 from collections.abc import Callable, Collection
 from typing import TypeVar
 
-from jaxckpt._checkpoint import background
-from jaxckpt._checkpoint.run import Run, missing_path
-from jaxckpt._checkpoint.saves import ManagerStep, Save, source_within_save
-from jaxckpt._checkpoint.state import FIELDS
-from jaxckpt._checkpoint.team import ALONE, Team
 from jaxckpt._formats import hub
-from jaxckpt._formats.files import Options, open_file
+from jaxckpt._formats.files import ReadOptions, open_file
 from jaxckpt._formats.folders import open_folder
-from jaxckpt._formats.source import Source
+from jaxckpt._formats.source import FIELDS, Source
+from jaxckpt._processes.group import SINGLE_PROCESS, ProcessGroup
+from jaxckpt._run import background
+from jaxckpt._run.run import Run, missing_path
+from jaxckpt._run.saves import ManagerStep, Save, source_within_save
+from jaxckpt._storage.locating import locate
 from jaxckpt._storage.location import Location, PathLike
 
 _T = TypeVar("_T")
@@ -21,7 +21,7 @@ def existing(path: PathLike) -> Location:
     """Returns where `path` is, once this process's saves to it, or its download, are done."""
     if hub.is_hub_id(path):
         return hub.download(str(path))
-    place = Location.of(path)
+    place = locate(path)
     background.join_saves_at(place)
     if not place.exists():
         raise missing_path(place)
@@ -37,24 +37,24 @@ def own_saves(run: Run) -> list[Save]:
 def with_source(
     path: PathLike,
     read: Callable[[Source], _T],
-    options: Options,
+    options: ReadOptions,
     fields: Collection[str] = FIELDS,
-    team: Team = ALONE,
+    group: ProcessGroup = SINGLE_PROCESS,
 ) -> _T:
     """Returns `read` of what `path` holds. In a run it falls back from damage as a restore does.
 
     Args:
         fields: Those of a run's state that are wanted. The others may then be left out.
-        team: The processes that must all read the same save.
+        group: The processes that must all read the same save.
     """
-    place = team.together("finding a path", lambda: existing(path))
+    place = group.run_on_all("finding a path", lambda: existing(path))
     run = Run(place, trusted=options.trusted)
-    if team.lead("finding a run", lambda: not place.is_file() and bool(own_saves(run))):
-        return run.read_latest(lambda save: read(save.source(fields)), team)
+    if group.broadcast("finding a run", lambda: not place.is_file() and bool(own_saves(run))):
+        return run.read_latest(lambda save: read(save.source(fields)), group)
 
     def opened() -> Source:
         if place.is_file():
             return source_within_save(place) or open_file(place, options)
         return open_folder(place, options)
 
-    return team.together("reading a file", lambda: read(opened()))
+    return group.run_on_all("reading a file", lambda: read(opened()))

@@ -24,7 +24,7 @@ _CODES = dict(zip(_LASTING, (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EE
 
 
 @dataclasses.dataclass(eq=False)
-class Server:
+class RetryingFileSystem:
     """It connects when it is first used."""
 
     protocol: str
@@ -33,17 +33,17 @@ class Server:
     _gave_up_at: float | None = None
 
     @staticmethod
-    def of(protocol: str, url: str) -> "Server":
+    def of(protocol: str, url: str) -> "RetryingFileSystem":
         import fsspec
 
         if protocol == "hf":
             raise CheckpointError(f"{url} is a Hub id, which only load and the converters take.")
         if protocol not in fsspec.available_protocols() and protocol not in fsspec.registry:
             raise CheckpointError(f"{url} is a URL of a kind that fsspec does not know.")
-        return Server(protocol, url)
+        return RetryingFileSystem(protocol, url)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Server, (self.protocol, self.url)
+        return RetryingFileSystem, (self.protocol, self.url)
 
     @property
     def is_object_store(self) -> bool:

@@ -16,9 +16,9 @@ import numpy as np
 
 from jaxckpt._checkpoint.saver import Saver
 from jaxckpt._checkpoint.state import State
-from jaxckpt._checkpoint.team import Team
 from jaxckpt._errors import CheckpointError
 from jaxckpt._models import nnx, stateful
+from jaxckpt._processes.group import ProcessGroup
 from jaxckpt._storage.location import Location
 from jaxckpt._tree.flatten import SCALARS
 
@@ -43,7 +43,7 @@ class _Position:
         self._state = state
 
 
-class BetweenSteps:
+class LastStepSnapshot:
     """It takes note at every step, so it copies little, and keeps no large array alive."""
 
     def __init__(self) -> None:
@@ -66,12 +66,14 @@ class BetweenSteps:
         """The state has been saved or restored since."""
         self._noted, self.has_unsaved_step = None, False
 
-    def save(self, saver: Saver, team: Team, root: Location) -> bool:
+    def save(self, saver: Saver, group: ProcessGroup, root: Location) -> bool:
         """Saves the state as it was, and returns whether it could. A failure is only logged."""
-        hurried = dataclasses.replace(team, timeout=min(team.timeout, _SECONDS_FOR_OTHERS_TO_FAIL))
+        hurried = dataclasses.replace(
+            group, timeout=min(group.timeout, _SECONDS_FOR_OTHERS_TO_FAIL)
+        )
         try:
-            state = hurried.together("ending after a signal", self._recover)
-            saver.save(team, state, None, wait=True, cause="preempted")
+            state = hurried.run_on_all("ending after a signal", self._recover)
+            saver.save(group, state, None, wait=True, cause="preempted")
         except (CheckpointError, OSError) as error:
             _LOG.error("The loop ended after a signal, and no last save was made: %s", error)
             return False

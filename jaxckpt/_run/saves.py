@@ -7,14 +7,14 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from jaxckpt._backends import backend_named
-from jaxckpt._checkpoint.info import SaveInfo, from_record
-from jaxckpt._checkpoint.keep import Keep
-from jaxckpt._checkpoint.lineage import Lineage
-from jaxckpt._checkpoint.state import FIELDS, whole_number
 from jaxckpt._errors import CorruptError, MismatchError
 from jaxckpt._formats.pickles import pickle_source, read_pickle
-from jaxckpt._formats.source import Source
-from jaxckpt._formats.steps import Step
+from jaxckpt._formats.source import FIELDS, Source
+from jaxckpt._formats.steps import NumberedCheckpoint
+from jaxckpt._plain_data import from_record, whole_number
+from jaxckpt._run.info import SaveInfo
+from jaxckpt._run.keep import Keep
+from jaxckpt._run.lineage import Lineage
 from jaxckpt._storage.checksums import read_file
 from jaxckpt._storage.commit import Commit
 from jaxckpt._storage.location import Location
@@ -28,7 +28,7 @@ FOUR_FIELDS = ("params", "model_state", "optimizer_state", "epoch")
 
 
 @dataclasses.dataclass(frozen=True)
-class Summary:
+class SaveMetadata:
     """A save's `SaveInfo`, and what it tells later saves of the run.
 
     Attributes:
@@ -66,7 +66,7 @@ class Save(abc.ABC):
         return self.folder.name
 
     @abc.abstractmethod
-    def summary(self) -> Summary: ...
+    def summary(self) -> SaveMetadata: ...
 
     @abc.abstractmethod
     def source(self, fields: Collection[str] = FIELDS) -> Source:
@@ -96,7 +96,7 @@ class Save(abc.ABC):
 class OwnSave(Save):
     """A folder with a manifest."""
 
-    def summary(self) -> Summary:
+    def summary(self) -> SaveMetadata:
         manifest = Manifest(self.folder)
         with manifest.parsing():
             data = manifest.summary
@@ -112,7 +112,7 @@ class OwnSave(Save):
                 pinned=self.pinned,
             )
             keep = data["keep"] and Keep(**data["keep"])
-            return Summary(info, keep, Lineage.from_record(data), data.get("finite"))
+            return SaveMetadata(info, keep, Lineage.from_record(data), data.get("finite"))
 
     def source(self, fields: Collection[str] = FIELDS) -> Source:
         manifest = Manifest(self.folder)
@@ -193,7 +193,7 @@ class FourFiles(Save):
             )
         return files
 
-    def summary(self) -> Summary:
+    def summary(self) -> SaveMetadata:
         files = self._files()
         epoch = whole_number(pickle_source(files["epoch"].open(), trusted=self.trusted).load())
         info = SaveInfo(
@@ -206,7 +206,7 @@ class FourFiles(Save):
             nbytes=sum(file.size() for file in files.values()),
             backend="pickle",
         )
-        return Summary(info)
+        return SaveMetadata(info)
 
     def source(self, fields: Collection[str] = FIELDS) -> Source:
         self._files()
@@ -226,7 +226,7 @@ class FourFiles(Save):
 class ManagerStep(Save):
     """A step that an Orbax manager wrote, whose items have the names of a state's fields."""
 
-    step: Step
+    step: NumberedCheckpoint
 
     def _items(self, only: Collection[str]) -> dict[str, Any]:
         tree = self.step.read(only)
@@ -247,7 +247,7 @@ class ManagerStep(Save):
     def number(self) -> int:
         return int(self.step.number)
 
-    def summary(self) -> Summary:
+    def summary(self) -> SaveMetadata:
         items = self._items(["epoch"])
         info = SaveInfo(
             step=self.number(),
@@ -259,7 +259,7 @@ class ManagerStep(Save):
             nbytes=self.step.size_on_disk(),
             backend="orbax",
         )
-        return Summary(info)
+        return SaveMetadata(info)
 
     def source(self, fields: Collection[str] = FIELDS) -> Source:
         items = {"extras": {}, **self._items(fields)}

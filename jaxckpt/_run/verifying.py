@@ -4,13 +4,13 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
-from jaxckpt._checkpoint.run import Run
-from jaxckpt._checkpoint.sources import existing, own_saves, with_source
 from jaxckpt._errors import CorruptError
-from jaxckpt._formats.files import Options
+from jaxckpt._formats.files import ReadOptions
 from jaxckpt._formats.folders import foreign_checkpoints
 from jaxckpt._formats.source import Source, read_origins
-from jaxckpt._formats.steps import Step, steps_in
+from jaxckpt._formats.steps import NumberedCheckpoint, steps_in
+from jaxckpt._run.opening import existing, own_saves, with_source
+from jaxckpt._run.run import Run
 from jaxckpt._storage import commit
 from jaxckpt._storage.checksums import read_file
 from jaxckpt._storage.location import Location, PathLike
@@ -46,7 +46,7 @@ def checks(path: PathLike, *, trusted: bool) -> list[Check]:
     ] or [Check(step.place, functools.partial(_read_step, step)) for step in steps_in(place)]
     stored = [check for root in commit.prediction_roots(place) for check in _predictions(root)]
     if not found and (not stored or foreign_checkpoints(place)):
-        found = [Check(place, lambda: with_source(place.path, _read_each, Options(trusted)))]
+        found = [Check(place, lambda: with_source(place.path, _read_each, ReadOptions(trusted)))]
     return found + stored
 
 
@@ -64,7 +64,7 @@ def _predictions(root: Location) -> list[Check]:
     ]
 
 
-def _read_step(step: Step) -> None:
+def _read_step(step: NumberedCheckpoint) -> None:
     _read_each(Source.of(step.read(), str(step.place)))
 
 

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from jaxckpt._checkpoint.keep import Keep, respellings
-from jaxckpt._checkpoint.saves import FourFiles, ManagerStep, Save, Summary
 from jaxckpt._errors import choices, warn
+from jaxckpt._run.keep import Keep, respellings
+from jaxckpt._run.saves import FourFiles, ManagerStep, Save, SaveMetadata
 from jaxckpt._storage.commit import Commit
 from jaxckpt._storage.location import Location
 
 _LOG = logging.getLogger("jaxckpt")
 
 
-class Slips:
+class MisuseWarnings:
     """What one `Checkpoint` remembers of its own restores and saves."""
 
     def __init__(self, root: Location) -> None:
@@ -50,7 +50,7 @@ class Slips:
                 "If the loop rebinds `state`, pass it: ckpt.save(state)."
             )
 
-    def check_other_writers(self, saves: Mapping[Save, Summary]) -> None:
+    def check_other_writers(self, saves: Mapping[Save, SaveMetadata]) -> None:
         """Warns if another job or another program wrote the latest save."""
         if not saves:
             return
@@ -85,7 +85,7 @@ class Slips:
         return latest.commit != own and latest.commit.order >= own.order
 
     def check_metric(
-        self, keep: Keep, metrics: Mapping[str, Any], saves: Mapping[Save, Summary]
+        self, keep: Keep, metrics: Mapping[str, Any], saves: Mapping[Save, SaveMetadata]
     ) -> None:
         if not keep.best or not metrics or keep.metric in metrics or self._told_of_metric:
             return

@@ -3,8 +3,8 @@
 import json
 from collections.abc import Mapping
 
-from jaxckpt._checkpoint.team import Team
 from jaxckpt._errors import CheckpointError, columns, count
+from jaxckpt._processes.group import ProcessGroup
 from jaxckpt._storage.checksums import digest
 from jaxckpt._storage.location import Location
 from jaxckpt._tree import codec
@@ -14,7 +14,7 @@ from jaxckpt._tree.shards import HostValues, Shards
 
 
 def check_same_state(
-    team: Team, root: Location, items: Mapping[str, Node], data: HostValues
+    group: ProcessGroup, root: Location, items: Mapping[str, Node], data: HostValues
 ) -> None:
     """A leaf that is not sharded is stored once, so all must have the same value for it."""
     prints = {
@@ -23,9 +23,9 @@ def check_same_state(
         for path, leaf in leaves(item, () if name == "tree" else (name,))
     }
     summary = digest(json.dumps(prints).encode())
-    if len(set(team.each("comparing states", lambda: summary))) == 1:
+    if len(set(group.all_gather("comparing states", lambda: summary))) == 1:
         return
-    first, *others = team.each("listing differences", lambda: prints)
+    first, *others = group.all_gather("listing differences", lambda: prints)
     rows: dict[str, str] = {}
     for process, theirs in enumerate(others, 1):
         for key, (name, _) in (first | theirs).items():

@@ -15,7 +15,6 @@ from typing import Any, Literal, TypeAlias
 
 import jax
 
-from jaxckpt._checkpoint.state import State
 from jaxckpt._compat import processes
 from jaxckpt._storage.location import Location
 
@@ -28,7 +27,7 @@ _SECONDS_UNTIL_KILLED = 5
 
 
 @dataclasses.dataclass
-class Orders:
+class ProbeSettings:
     """What the command asks of the script, as JSON in `VARIABLE`.
 
     Attributes:
@@ -48,9 +47,9 @@ class Orders:
 
 
 @functools.cache
-def _orders() -> Orders | None:
+def _orders() -> ProbeSettings | None:
     text = os.environ.get(VARIABLE)
-    return Orders(**json.loads(text)) if text and jax.process_index() == 0 else None
+    return ProbeSettings(**json.loads(text)) if text and jax.process_index() == 0 else None
 
 
 def note_read(run: Location) -> None:
@@ -58,14 +57,14 @@ def note_read(run: Location) -> None:
         orders.report(kind="read", run=run.resolved().path)
 
 
-def watch_save(run: Location, state: State, number: int, cause: Cause) -> Callable[[], None]:
+def watch_save(
+    run: Location, number: int, cause: Cause, find_variables: Callable[[], object]
+) -> Callable[[], None]:
     """Looks at the script's variables now. Returns a function to call once the save is durable."""
     orders = _orders()
     if orders is None:
         return lambda: None
-    from jaxckpt._checkpoint.script_variables import script_variables
-
-    path, variables = run.resolved().path, script_variables(state)
+    path, variables = run.resolved().path, find_variables()
 
     def committed() -> None:
         is_due = path == orders.stop_run and number >= orders.stop_number and cause != "first"

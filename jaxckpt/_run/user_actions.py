@@ -2,11 +2,11 @@
 
 import contextlib
 
-from jaxckpt._checkpoint.keep import Keep
-from jaxckpt._checkpoint.run import Run, not_abandoned
-from jaxckpt._checkpoint.saves import Save
-from jaxckpt._checkpoint.state import whole_number
 from jaxckpt._errors import CheckpointError, CorruptError, NotFoundError, some, warn
+from jaxckpt._plain_data import whole_number
+from jaxckpt._run.keep import Keep
+from jaxckpt._run.run import Run, not_abandoned
+from jaxckpt._run.saves import Save
 from jaxckpt._storage import commit
 
 _PATIENCE_SECONDS = 10

@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Mapping
 
-from jaxckpt._checkpoint.keep import Candidate, Keep, expired, fallbacks
-from jaxckpt._checkpoint.lineage import Lineage
-from jaxckpt._checkpoint.run import Run
-from jaxckpt._checkpoint.saves import Save, Summary
 from jaxckpt._errors import CheckpointError, CorruptError
+from jaxckpt._run.keep import Keep, RetentionCandidate, expired, fallbacks
+from jaxckpt._run.lineage import Lineage
+from jaxckpt._run.run import Run
+from jaxckpt._run.saves import Save, SaveMetadata
 from jaxckpt._storage import checksums, commit
 from jaxckpt._storage.location import ABSENT, Location
 from jaxckpt._storage.manifest import Manifest
@@ -27,7 +27,7 @@ class Retention:
         """The sizes and times of the files of each save that this process wrote or verified."""
 
     def expired(
-        self, summaries: Mapping[Save, Summary], keep: Keep, lineage: Lineage
+        self, summaries: Mapping[Save, SaveMetadata], keep: Keep, lineage: Lineage
     ) -> list[Save]:
         """Returns the saves that nothing protects, oldest first.
 
@@ -42,11 +42,13 @@ class Retention:
             if save.folder.path in paths or (save.abandoned and not save.pinned)
         ]
 
-    def _candidates(self, summaries: Mapping[Save, Summary], lineage: Lineage) -> list[Candidate]:
+    def _candidates(
+        self, summaries: Mapping[Save, SaveMetadata], lineage: Lineage
+    ) -> list[RetentionCandidate]:
         protected, bypassed = set(lineage.protected), set(lineage.bypassed or ())
         damaged, twins = self._run.damaged.union(lineage.damaged), set(lineage.twins)
         return [
-            Candidate(
+            RetentionCandidate(
                 summary.info, summary.finite, s.name in bypassed, s.name in damaged, s.name in twins
             )
             for s, summary in summaries.items()
@@ -74,7 +76,7 @@ class Retention:
         return [save for save in saves if save.folder not in busy]
 
     def _finds_damage(
-        self, summaries: Mapping[Save, Summary], keep: Keep, lineage: Lineage
+        self, summaries: Mapping[Save, SaveMetadata], keep: Keep, lineage: Lineage
     ) -> bool:
         """Checks the best saves and the last finite one, for whose sake others are about to go."""
         relied_on = fallbacks(self._candidates(summaries, lineage), keep, lineage.earlier_policies)

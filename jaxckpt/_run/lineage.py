@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from jaxckpt._checkpoint.keep import Keep
+from jaxckpt._run.keep import Keep
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,15 +6,15 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
-from jaxckpt._checkpoint import resume_probe
-from jaxckpt._checkpoint.keep import Keep, ranked
-from jaxckpt._checkpoint.misplaced import misplaced_saves
-from jaxckpt._checkpoint.saves import FourFiles, ManagerStep, OwnSave, Save, Summary
-from jaxckpt._checkpoint.state import whole_number
-from jaxckpt._checkpoint.team import ALONE, Team
 from jaxckpt._errors import CheckpointError, CorruptError, NotFoundError, choices, lines, some, warn
 from jaxckpt._formats.folders import foreign_checkpoints
 from jaxckpt._formats.steps import steps_in
+from jaxckpt._plain_data import whole_number
+from jaxckpt._processes.group import SINGLE_PROCESS, ProcessGroup
+from jaxckpt._run import resume_probe
+from jaxckpt._run.keep import Keep, ranked
+from jaxckpt._run.misplaced import misplaced_saves
+from jaxckpt._run.saves import FourFiles, ManagerStep, OwnSave, Save, SaveMetadata
 from jaxckpt._storage import commit, manifest
 from jaxckpt._storage.location import Location
 
@@ -34,7 +34,7 @@ class Run:
         # Committed folders never change, so a long run need not read them again at each save.
         self._commits: dict[str, commit.Commit] = {}
         self._own: dict[str, Save] = {}
-        self._summaries: dict[Save, Summary] = {}
+        self._summaries: dict[Save, SaveMetadata] = {}
         self._fits: dict[ManagerStep, bool] = {}
         self._renamed: dict[str, commit.Commit] = {}
         self._reported: set[Save] = set()
@@ -87,7 +87,7 @@ class Run:
 
     def summaries(
         self, saves: list[Save] | None = None, *, fresh: bool = False
-    ) -> dict[Save, Summary]:
+    ) -> dict[Save, SaveMetadata]:
         """Returns the saves whose manifests are sound, oldest first.
 
         Args:
@@ -108,7 +108,7 @@ class Run:
 
     def listing(
         self, saves: list[Save] | None = None, *, fresh: bool = False
-    ) -> tuple[list[Save], dict[Save, Summary]]:
+    ) -> tuple[list[Save], dict[Save, SaveMetadata]]:
         """Returns `saves()` and their summaries as of one moment, though a job may be saving.
 
         A save that has no summary is damaged, and was not just deleted while it was being read.
@@ -124,9 +124,9 @@ class Run:
                 return saves, summaries
             saves = later
 
-    def agreed(self, team: Team, choose: Callable[[], Save | None]) -> Save | None:
+    def agreed(self, group: ProcessGroup, choose: Callable[[], Save | None]) -> Save | None:
         """Returns, in every process, the save that the first one chooses."""
-        if team.size == 1:
+        if group.size == 1:
             return choose()
 
         def chosen() -> tuple[str, bool] | None:
@@ -136,21 +136,21 @@ class Run:
                 return None
             return save.folder.path[len(self.root.path) + 1 :], save.pinned
 
-        if (answer := team.lead("choosing a save", chosen)) is None:
+        if (answer := group.broadcast("choosing a save", chosen)) is None:
             return None
         name, pinned = answer
         folder = self.root / name if name else self.root
         if name and (found := commit.Commit.at(folder)):
             return OwnSave(folder, found, pinned)
-        saves = team.together("listing saves", self.saves)
+        saves = group.run_on_all("listing saves", self.saves)
         return next((save for save in saves if save.folder == folder), OwnSave(folder))
 
-    def read_if_kept(self, save: Save, read: Callable[[Save], _T], team: Team) -> list[_T]:
+    def read_if_kept(self, save: Save, read: Callable[[Save], _T], group: ProcessGroup) -> list[_T]:
         """Returns `[read(save)]`, or `[]` if retention in another process took the save first."""
         try:
-            result = team.together("reading a save", lambda: read(save))
+            result = group.run_on_all("reading a save", lambda: read(save))
         except (CorruptError, FileNotFoundError) as error:
-            if not team.lead("listing saves", lambda: save in self.saves()):
+            if not group.broadcast("listing saves", lambda: save in self.saves()):
                 return []
             if isinstance(error, CorruptError):
                 self.damaged.add(save.name)
@@ -158,14 +158,16 @@ class Run:
         resume_probe.note_read(self.root)
         return [result]
 
-    def read_chosen(self, choose: Callable[[], Save], read: Callable[[Save], _T], team: Team) -> _T:
+    def read_chosen(
+        self, choose: Callable[[], Save], read: Callable[[Save], _T], group: ProcessGroup
+    ) -> _T:
         """Returns `read` of the chosen save, and chooses again if that is replaced meanwhile."""
-        while save := self.agreed(team, choose):
-            for result in self.read_if_kept(save, read, team):
+        while save := self.agreed(group, choose):
+            for result in self.read_if_kept(save, read, group):
                 return result
         raise self.not_found()
 
-    def read_latest(self, read: Callable[[Save], _T], team: Team = ALONE) -> _T:
+    def read_latest(self, read: Callable[[Save], _T], group: ProcessGroup = SINGLE_PROCESS) -> _T:
         """Returns `read` of the newest save that is not damaged, and warns of those that are."""
         damage: dict[Save, CorruptError] = {}
 
@@ -176,9 +178,9 @@ class Run:
                 self._warn_of_later_work(current[-1], saves)
             return current[-1] if current else None
 
-        while save := self.agreed(team, newest):
+        while save := self.agreed(group, newest):
             try:
-                results = self.read_if_kept(save, read, team)
+                results = self.read_if_kept(save, read, group)
             except CorruptError as error:
                 damage[save] = error
                 continue
@@ -288,11 +290,11 @@ class Run:
         )
 
 
-def not_abandoned(summaries: Mapping[Save, Summary]) -> dict[Save, Summary]:
+def not_abandoned(summaries: Mapping[Save, SaveMetadata]) -> dict[Save, SaveMetadata]:
     return {save: summary for save, summary in summaries.items() if not save.abandoned}
 
 
-def of_another_run(summaries: Mapping[Save, Summary]) -> list[Save]:
+def of_another_run(summaries: Mapping[Save, SaveMetadata]) -> list[Save]:
     """Returns the saves that must have been copied in, because the latest does not know of them.
 
     A save lists those with higher numbers that were there when it was made, and none that was
@@ -319,7 +321,7 @@ def _numbers(saves: Iterable[Save]) -> str:
     return ", ".join(numbers if len(numbers) <= 20 else [*numbers[:5], "...", *numbers[-15:]])
 
 
-def stored_keep(summaries: dict[Save, Summary]) -> Keep | None:
+def stored_keep(summaries: dict[Save, SaveMetadata]) -> Keep | None:
     """Returns the policy of the newest save that has one."""
     return next((summary.keep for summary in reversed(summaries.values()) if summary.keep), None)
 

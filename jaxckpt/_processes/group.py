@@ -14,12 +14,11 @@ import jax
 import numpy as np
 
 from jaxckpt import _errors
-from jaxckpt._backends import orbax_calls
 from jaxckpt._errors import CheckpointError, CorruptError
 
 _T = TypeVar("_T")
 
-TIMEOUT = 600.0
+DEFAULT_TIMEOUT = 600.0
 # Each size of message is compiled once, so sizes are few: this, times a power of two.
 _FRAME = 256
 _meetings = itertools.count()
@@ -31,7 +30,7 @@ def check_timeout(timeout: object) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     """This process among the others. By default it is alone.
 
     Attributes:
@@ -42,29 +41,35 @@ class Team:
     index: int = 0
     size: int = 1
     task: str = ""
-    timeout: float = TIMEOUT
+    timeout: float = DEFAULT_TIMEOUT
 
     @staticmethod
-    def of_job(task: str, timeout: float = TIMEOUT) -> "Team":
+    def of_all(task: str, timeout: float = DEFAULT_TIMEOUT) -> "ProcessGroup":
         if jax.process_count() > 1 and not jax.distributed.is_initialized():
             raise CheckpointError(
                 f"This job has {jax.process_count()} processes, so {task} needs "
                 "jax.distributed.initialize() at the start of the program."
             )
-        return Team(jax.process_index(), jax.process_count(), task, timeout)
+        return ProcessGroup(jax.process_index(), jax.process_count(), task, timeout)
 
     @property
-    def leads(self) -> bool:
+    def is_primary(self) -> bool:
         return self.index == 0
 
-    def meet(self, name: str) -> None:
+    def barrier(self, name: str) -> None:
         """Waits for all to reach the step of that name. Only this is safe in the background."""
+        if self.size == 1:
+            return
+        # This waits at JAX's coordination service, which JAX does not expose itself.
+        from orbax.checkpoint import multihost
+
+        milliseconds = max(1, int(self.timeout * 1000))
         try:
-            orbax_calls.barrier(f"jaxckpt/{name}", self.timeout)
+            multihost.get_barrier_sync_fn()(key=f"jaxckpt/{name}", timeout_ms=milliseconds)
         except jax.errors.JaxRuntimeError as error:
             raise self._lost(error) from error
 
-    def each(self, step: str, work: Callable[[], Any]) -> list[Any]:
+    def all_gather(self, step: str, work: Callable[[], Any]) -> list[Any]:
         """Returns the JSON data that `work` gave in each process. If one raises, so do all."""
         if self.size == 1:
             return [work()]
@@ -73,7 +78,7 @@ class Team:
             report = {"step": step, "value": work()}
         except Exception as error:
             failure, report = error, {"step": step, "error": _described(error)}
-        self.meet(str(next(_meetings)))
+        self.barrier(str(next(_meetings)))
         reports = self._gathered(report)
         if len(steps := {report["step"] for report in reports}) > 1:
             raise self._out_of_step(steps)
@@ -85,17 +90,17 @@ class Team:
             raise _rebuilt(index, *cause) from failure
         return [report["value"] for report in reports]
 
-    def together(self, step: str, work: Callable[[], _T]) -> _T:
+    def run_on_all(self, step: str, work: Callable[[], _T]) -> _T:
         """Returns what `work` gave here, once it has succeeded in every process."""
         results: list[_T] = []
-        self.each(step, lambda: results.append(work()))
+        self.all_gather(step, lambda: results.append(work()))
         return results[0]
 
-    def lead(self, step: str, work: Callable[[], Any]) -> Any:
+    def broadcast(self, step: str, work: Callable[[], Any]) -> Any:
         """Returns, in every process, the JSON data that `work` gave in the first."""
-        return self.each(step, work if self.leads else lambda: None)[0]
+        return self.all_gather(step, work if self.is_primary else lambda: None)[0]
 
-    def poll(self, value: Any) -> list[Any]:
+    def all_gather_fast(self, value: Any) -> list[Any]:
         """Returns each process's JSON data. It has no time limit, and so costs one collective."""
         return [value] if self.size == 1 else self._gathered(value)
 
@@ -129,7 +134,7 @@ class Team:
         )
 
 
-ALONE = Team()
+SINGLE_PROCESS = ProcessGroup()
 
 
 def _described(error: Exception) -> tuple[str, str, int | None]:

@@ -16,12 +16,12 @@ from jaxckpt._storage.location import Location
 
 _LOG = logging.getLogger("jaxckpt")
 
-_unsettled: list["Job"] = []
+_unsettled: list["BackgroundSave"] = []
 """The jobs that are running, or that failed without anyone having been told."""
 _exiting = threading.Event()
 
 
-class Job:
+class BackgroundSave:
     """Runs one save in a thread.
 
     Whoever takes its lock first does the work, and waiting for the job is taking that lock. So no

@@ -1,0 +1,31 @@
+"""`SaveInfo`, and the metrics and config that go into it."""
+
+import dataclasses
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class SaveInfo:
+    """What is known of a save without reading its arrays.
+
+    Attributes:
+        step: The save's number, as `restore` takes it: `state.step`, else `state.epoch`, else 0.
+        epoch: `state.epoch`, or None.
+        metrics: What was passed to `save`, as Python numbers.
+        config: The config as plain data, or None.
+        path: The save's folder.
+        time: When it was written, in seconds since 1970.
+        nbytes: The size of its arrays.
+        backend: `"pickle"` or `"orbax"`.
+        pinned: Whether `Checkpoint.pin` protects it from being deleted.
+    """
+
+    step: int
+    epoch: int | float | None
+    metrics: dict[str, Any]
+    config: dict[str, Any] | None
+    path: str
+    time: float
+    nbytes: int
+    backend: str
+    pinned: bool = False
