@@ -59,7 +59,6 @@ NARROWEST = getattr(jnp, "uint1", jnp.uint2)
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.bool_, NARROWEST])
 def test_thousands_of_like_arrays_come_back_whatever_debugging_is_on(run, dtype):
-    """So many take a way of their own to the device."""
     rng = np.random.default_rng(0)
     noise = rng.integers(0, 256, (2051, 8), np.uint8)
     values = noise.view(dtype) if jnp.issubdtype(dtype, jnp.floating) else (noise % 8).astype(dtype)
