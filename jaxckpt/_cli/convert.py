@@ -26,9 +26,7 @@ from jaxckpt._errors import CheckpointError, ConversionError
 from jaxckpt._formats.files import ReadOptions
 from jaxckpt._run.opening import with_source
 from jaxckpt._storage.locating import locate
-from jaxckpt.convert import Conversion, from_torch
-from jaxckpt.convert._conversion import training_fields
-from jaxckpt.convert._fill_module import fill_module
+from jaxckpt.convert import Conversion, fill_module, from_torch, training_fields
 
 USAGE = "convert SOURCE TARGET"
 

@@ -28,3 +28,9 @@ def is_instance(value: Any, module: str, name: str) -> bool:
     """Like `isinstance`, but it imports nothing: with no import, there is no instance."""
     cls = getattr(sys.modules.get(module), name, None)
     return cls is not None and isinstance(value, cls)
+
+
+Place: TypeAlias = tuple[str, ...]
+
+
+Shape: TypeAlias = tuple[int, ...]

@@ -1,7 +1,10 @@
-"""PyTorch weights to Flax and back."""
+"""Converts PyTorch weights to Flax or Haiku, and back."""
 
 from jaxckpt.convert._conversion import Conversion
+from jaxckpt.convert._conversion import training_fields as training_fields
+from jaxckpt.convert._export.torch_module import fill_module as fill_module
 from jaxckpt.convert._from_torch import from_torch
-from jaxckpt.convert._weights import read_torch
+from jaxckpt.convert._sources.state_dicts import read_torch
 
+# `fill_module` and `training_fields` are for the `jaxckpt convert` command, and are not public.
 __all__ = ["Conversion", "from_torch", "read_torch"]

@@ -10,22 +10,24 @@ import numpy as np
 
 from jaxckpt._errors import CheckpointError, ConversionError, columns, count
 from jaxckpt._formats.parsing import check_header_size
+from jaxckpt._loading.report import Report
+from jaxckpt._loading.torch_objects import to_tensor
+from jaxckpt._models.weights import ModelWeights
 from jaxckpt._run.opening import existing
 from jaxckpt._storage.locating import locate
 from jaxckpt._storage.location import PathLike
 from jaxckpt._tree.nodes import Array, Branch, type_name
-from jaxckpt.convert import _optimizer, _plan_json
-from jaxckpt.convert._flax_model import open_with_sample
-from jaxckpt.convert._inverse import to_tensors
-from jaxckpt.convert._plan import Plan
-from jaxckpt.convert._report import Report
-from jaxckpt.convert._source import Tensors, open_tensors, to_tensor
-from jaxckpt.convert._target import Target, open_target
-from jaxckpt.convert._transfer import to_leaves
+from jaxckpt.convert._export.tensors import to_tensors
+from jaxckpt.convert._plan.applying import to_leaves
+from jaxckpt.convert._plan.json_format import is_mapping, plan_from_json, plan_to_json
+from jaxckpt.convert._plan.optimizer import convert_optimizer_state
+from jaxckpt.convert._plan.plan import Plan
+from jaxckpt.convert._sources.target import open_target, open_with_sample
+from jaxckpt.convert._sources.tensors import SourceTensors, open_tensors
 
 
 @dataclasses.dataclass
-class Origin:
+class ConversionContext:
     """What a conversion remembers beyond its mapping.
 
     Attributes:
@@ -33,7 +35,7 @@ class Origin:
         parameters: The torch module's own, by which a live optimizer knows them.
     """
 
-    target: Target
+    target: ModelWeights
     values: dict[str, Any] = dataclasses.field(default_factory=dict)
     parameters: Mapping[str, "weakref.ref[Any]"] = dataclasses.field(default_factory=dict)
 
@@ -51,7 +53,7 @@ class Conversion:
     def __init__(
         self,
         _plan: Plan,
-        _origin: Origin,
+        _origin: ConversionContext,
         report: Report,
         weights: Any = None,
         error: float | None = None,
@@ -106,16 +108,16 @@ class Conversion:
                 only where positions and shapes leave a choice.
         """
         parameters = self._origin.parameters
-        return _optimizer.convert(self._plan, parameters, torch_optimizer_state, like, names)
+        return convert_optimizer_state(self._plan, parameters, torch_optimizer_state, like, names)
 
     def to_json(self) -> str:
         """Returns the mapping, without the weights."""
-        return _plan_json.encode(self._plan)
+        return plan_to_json(self._plan)
 
     def save(self, path: PathLike) -> None:
         """Writes `to_json()` to a file, all or nothing. It replaces only an earlier mapping."""
         file = locate(path)
-        if file.exists() and not (file.is_regular() and _plan_json.is_mapping(file.read_bytes(64))):
+        if file.exists() and not (file.is_regular() and is_mapping(file.read_bytes(64))):
             raise CheckpointError(f"{file} exists, and is no mapping. Use another path.")
         file.parent.make_folder()
         with file.replace() as write:
@@ -139,7 +141,7 @@ class Conversion:
         """
         if isinstance(text, os.PathLike):
             raise CheckpointError("from_json takes the text. For a file, use Conversion.load.")
-        return cls._of(_plan_json.decode(text, "The text"), target, sample, call_kwargs)
+        return cls._of(plan_from_json(text, "The text"), target, sample, call_kwargs)
 
     @classmethod
     def load(
@@ -153,7 +155,7 @@ class Conversion:
         """Like `from_json`, from a file."""
         file = existing(path)
         check_header_size(file, file.size())
-        return cls._of(_plan_json.decode(file.read_bytes(), str(file)), target, sample, call_kwargs)
+        return cls._of(plan_from_json(file.read_bytes(), str(file)), target, sample, call_kwargs)
 
     @classmethod
     def _of(cls, plan: Plan, target: Any, sample: Any, call_kwargs: Any) -> "Conversion":
@@ -170,7 +172,9 @@ class Conversion:
         ]
         if unknown := [name for name in others if name not in plan.kept]:
             raise _misfit("The target", [(name, "is not in the mapping") for name in unknown])
-        return cls(plan, Origin(opened), Report(loaded=list(plan.recipes), skipped=others))
+        return cls(
+            plan, ConversionContext(opened), Report(loaded=list(plan.recipes), skipped=others)
+        )
 
 
 def training_fields(conversion: Conversion, weights: Any) -> tuple[Any, Any]:
@@ -190,7 +194,7 @@ def training_fields(conversion: Conversion, weights: Any) -> tuple[Any, Any]:
     return params, rest
 
 
-def _bare_target(plan: Plan) -> Target:
+def _bare_target(plan: Plan) -> ModelWeights:
     root = Branch(
         "dict", {key: Branch("dict", {}) for key in ("params", "state") if plan.form == "pair"}
     )
@@ -199,7 +203,7 @@ def _bare_target(plan: Plan) -> Target:
         for key in recipe.path[:-1]:
             branch = branch.children.setdefault(key, Branch("dict", {}))
         branch.children[recipe.path[-1]] = Array(recipe.shape, recipe.dtype, "jax")
-    return Target(plan.form, root)  # type: ignore[arg-type]
+    return ModelWeights(plan.form, root)  # type: ignore[arg-type]
 
 
 def _misfit(what: str, rows: list[tuple[str, str]]) -> ConversionError:
@@ -208,7 +212,7 @@ def _misfit(what: str, rows: list[tuple[str, str]]) -> ConversionError:
     )
 
 
-def _check_fits(plan: Plan, target: Target, what: str) -> None:
+def _check_fits(plan: Plan, target: ModelWeights, what: str) -> None:
     rows = []
     for name, recipe in plan.recipes.items():
         if name not in target.leaves:
@@ -219,12 +223,14 @@ def _check_fits(plan: Plan, target: Target, what: str) -> None:
         raise _misfit(what, rows)
 
 
-def _are_equal(tensors: Tensors, first: str, second: str) -> bool:
+def _are_equal(tensors: SourceTensors, first: str, second: str) -> bool:
     is_one = tensors.identity(first) == tensors.identity(second)
     return is_one or np.array_equal(tensors.read(first), tensors.read(second), equal_nan=True)
 
 
-def _available(plan: Plan, tensors: Tensors, strict: bool, known: Mapping[str, Any]) -> list[str]:
+def _available(
+    plan: Plan, tensors: SourceTensors, strict: bool, known: Mapping[str, Any]
+) -> list[str]:
     """Returns the leaves that `tensors` can fill, after checking them against the plan."""
     used, rows = plan.used(), []
     for name, spec in plan.tensors.items():

@@ -4,19 +4,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxckpt._errors import CheckpointError, ConversionError, MismatchError, warn
-from jaxckpt.convert._conversion import Conversion, Origin
-from jaxckpt.convert._flax_model import open_with_sample
-from jaxckpt.convert._matching import Matching
-from jaxckpt.convert._names.match import match_by_name
-from jaxckpt.convert._outcome import Outcome
-from jaxckpt.convert._proof import dummy
-from jaxckpt.convert._proof.prove import Evidence, match_by_running
-from jaxckpt.convert._proof.torch_run import RejectedSampleError
-from jaxckpt.convert._proof.torch_sample import torch_calls
-from jaxckpt.convert._proof.verdict import Verdict, judge
-from jaxckpt.convert._rules import Renames, Rules, Skips
-from jaxckpt.convert._source import open_tensors
-from jaxckpt.convert._transfer import to_leaves
+from jaxckpt._loading.rules import NameRules, Renames, Skips
+from jaxckpt.convert._by_name.match import match_by_name
+from jaxckpt.convert._by_running import constant_sample
+from jaxckpt.convert._by_running.match import RunResult, match_by_running
+from jaxckpt.convert._by_running.torch_run import RejectedSampleError
+from jaxckpt.convert._by_running.torch_sample import torch_calls
+from jaxckpt.convert._by_running.validation import Validation, validate
+from jaxckpt.convert._conversion import Conversion, ConversionContext
+from jaxckpt.convert._layers.matching import Matching
+from jaxckpt.convert._layers.rules import ConversionRules
+from jaxckpt.convert._plan.applying import to_leaves
+from jaxckpt.convert._plan.building import Outcome
+from jaxckpt.convert._sources.target import open_with_sample
+from jaxckpt.convert._sources.tensors import open_tensors
 
 
 class LeftoverError(ConversionError, MismatchError):
@@ -61,7 +62,7 @@ def from_torch(
     Raises:
         ConversionError: If the match is open or incomplete, or the outputs disagree.
     """
-    rules = Rules.of(rename, skip, layouts)
+    rules = ConversionRules.with_layouts(NameRules.of(rename, skip), layouts)
     if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance > 0):
         raise CheckpointError(f"tolerance must be a positive number, not {tolerance!r}.")
     if sample is None and torch_sample is not None:
@@ -69,11 +70,11 @@ def from_torch(
     tensors = open_tensors(source, key)
     tensors.tie(tied or {})
     notes = []
-    if tensors.module is not None and dummy.is_dummy(sample):
-        if torch_sample is None and (noise := dummy.enlivened(sample)) is not None:
+    if tensors.module is not None and constant_sample.is_dummy(sample):
+        if torch_sample is None and (noise := constant_sample.enlivened(sample)) is not None:
             sample, notes = noise, ["The sample was one value throughout, so noise took its place."]
         else:
-            warn(dummy.DOUBT)
+            warn(constant_sample.DOUBT)
     opened, call = open_with_sample(target, sample, call_kwargs)
     rules.check_layouts(tensors.nodes, opened.leaves.values())
     if call is None or tensors.module is None:
@@ -98,12 +99,12 @@ def from_torch(
 
 
 def _finish(
-    matching: Matching, evidence: Evidence | None, strict: bool, tolerance: float | None
+    matching: Matching, evidence: RunResult | None, strict: bool, tolerance: float | None
 ) -> Conversion:
     tensors, target = matching.tensors, matching.target
     outcome = Outcome(matching, evidence.agreement() if evidence else {})
-    plan, report, verdict = outcome.plan, outcome.report, Verdict()
-    origin = Origin(target, parameters=tensors.parameters)
+    plan, report, validation = outcome.plan, outcome.report, Validation()
+    origin = ConversionContext(target, parameters=tensors.parameters)
     if evidence is None and (complaint := outcome.complaint(strict)):
         raise LeftoverError(complaint, Conversion(plan, origin, report))
     templates = {name: target.leaves[name].node for name in plan.recipes}
@@ -111,22 +112,25 @@ def _finish(
     _check_gains(matching, origin.values)
     if evidence is not None:
         is_given = tolerance is not None
-        verdict = judge(matching, evidence, outcome, origin.values, by_tolerance_alone=is_given)
-    conversion = Conversion(plan, origin, report, target.build(origin.values), verdict.error)
-    if complaints := [text for text in (outcome.complaint(strict), verdict.refusal) if text]:
+        validation = validate(
+            matching, evidence, outcome, origin.values, by_tolerance_alone=is_given
+        )
+    conversion = Conversion(plan, origin, report, target.build(origin.values), validation.error)
+    if complaints := [text for text in (outcome.complaint(strict), validation.refusal) if text]:
         raise ConversionError("\n".join(complaints), conversion)
     if outcome.differing:
         warn(f"The two models are not set up alike. {' '.join(outcome.differing[:3])}")
-    for doubt in verdict.doubts:
+    for doubt in validation.doubts:
         warn(doubt)
     return conversion
 
 
 def _check_gains(matching: Matching, values: Mapping[str, Any]) -> None:
-    for link in matching.links if matching.target.form == "nnx" else ():
-        gain = link.target.leaves.get("weight:gain")
+    for match in matching.matches if matching.target.form == "nnx" else ():
+        gain = match.target.leaves.get("weight:gain")
         if gain is not None and gain.name in values and (values[gain.name] < 0).any():
             raise ConversionError(
-                f"{link.source.origin} has a negative weight_norm gain. NNX's WeightNorm overwrites"
-                " its kernel, so each call would flip the sign. Use a plain layer: it is folded."
+                f"{match.source.origin} has a negative weight_norm gain. NNX's WeightNorm "
+                "overwrites its kernel, so each call would flip the sign. Use a plain "
+                "layer: it is folded."
             )

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jaxckpt._compat import flax_versions
 from jaxckpt._errors import CheckpointError, choices
 from jaxckpt._plain_data import whole_number
-from jaxckpt.convert._proof.slots import order_of_use
-from jaxckpt.convert._proof.tracing import graph_of
+from jaxckpt._tracing.graph import order_of_use
+from jaxckpt._tracing.jaxprs import graph_of
 from jaxckpt.training._leaves import LeafSelection, layer_of, map_named, named_leaves, selected
 
 if TYPE_CHECKING:

@@ -5,13 +5,13 @@ from typing import Any, TypeAlias
 
 from jaxckpt._compat import jax_versions
 from jaxckpt._errors import CheckpointError, some
+from jaxckpt._loading.report import Report
+from jaxckpt._loading.rules import Skips, name_matcher
 from jaxckpt._models import nnx
 from jaxckpt._models.building import Builder
 from jaxckpt._models.flattening import flatten_template
 from jaxckpt._models.weights import arrays_of
 from jaxckpt._tree.nodes import Array, path_name
-from jaxckpt.convert._report import Report
-from jaxckpt.convert._rules import Skips, name_matcher
 
 LeafSelection: TypeAlias = Skips | Report
 

@@ -10,18 +10,18 @@ from jaxckpt._errors import CheckpointError, MismatchError
 from jaxckpt._formats.files import ReadOptions
 from jaxckpt._formats.source import FIELDS, Source, read_origins
 from jaxckpt._formats.torch_tensors import is_torch_tensor
+from jaxckpt._loading.casting import cast
+from jaxckpt._loading.report import Report, add_path, leftovers_message, note_narrowed
+from jaxckpt._loading.rules import NameRules, Renames, Skips
+from jaxckpt._loading.state_dict import descend
+from jaxckpt._loading.torch_objects import is_torch, with_nodes
 from jaxckpt._models import equinox, haiku, nnx, weights
+from jaxckpt._models.weights import ModelWeights, open_weights
 from jaxckpt._run.opening import with_source
 from jaxckpt._tree.assemble import assemble
 from jaxckpt._tree.fit import Fitting
 from jaxckpt._tree.nodes import Array, Branch, Node, arrays, leaves, type_name
 from jaxckpt.convert import from_torch
-from jaxckpt.convert._report import Report
-from jaxckpt.convert._rules import Renames, Rules, Skips
-from jaxckpt.convert._source import is_torch, with_nodes
-from jaxckpt.convert._target import Target, open_weights
-from jaxckpt.convert._transfer import cast
-from jaxckpt.convert._weights import descend
 
 _NO_WEIGHTS = re.compile(r"opt(im\w*|_\w*)?|step|epoch|count|extras|tx|rngs?|key|metrics|ema\w*")
 _BARE = ("tree", "equinox")
@@ -55,7 +55,7 @@ def load_pretrained(
     Raises:
         MismatchError: If nothing is loaded, or with `strict` if anything is left over.
     """
-    rules, target = Rules.of(rename, skip, None), open_weights(like)
+    rules, target = NameRules.of(rename, skip), open_weights(like)
 
     def read(found: Source) -> tuple[Any, Report] | None:
         if found.by_array and not found.is_state and _is_from_torch(found.root, target):
@@ -83,7 +83,7 @@ def _in_memory(source: Any) -> Source:
     )
 
 
-def _is_from_torch(root: Node, target: Target) -> bool:
+def _is_from_torch(root: Node, target: ModelWeights) -> bool:
     """safetensors and NumPy arrays may be either side's, so there the names must tell."""
     if any(map(is_torch_tensor, arrays(root))):
         return True
@@ -108,7 +108,7 @@ def _sections(node: Node) -> dict[str, Node]:
     return sections | {k: v for k, v in others.items() if not _NO_WEIGHTS.fullmatch(k)}
 
 
-def _named(root: Node, target: Target, rules: Rules) -> dict[str, tuple[str, Array]]:
+def _named(root: Node, target: ModelWeights, rules: NameRules) -> dict[str, tuple[str, Array]]:
     """Returns the source's arrays with their own names, under those that the target would use."""
     found: dict[str, tuple[str, Array]] = {}
     for section, tree in _sections(root).items():
@@ -133,7 +133,7 @@ def _named(root: Node, target: Target, rules: Rules) -> dict[str, tuple[str, Arr
 
 
 def _load(
-    source: Source, key: str | None, target: Target, rules: Rules, strict: bool
+    source: Source, key: str | None, target: ModelWeights, rules: NameRules, strict: bool
 ) -> tuple[Any, Report]:
     root = source.root if key is None else descend(source.root, key.replace("/", "."), source.label)
     stored, report = _named(root, target, rules), Report()
@@ -144,7 +144,7 @@ def _load(
         if any(map(rules.skips_tensor, names)) or (
             name in wanted and rules.skips_leaf(wanted[name])
         ):
-            report._add("skipped", name, "keeps its value" if name in wanted else "")
+            add_path(report, "skipped", name, "keeps its value" if name in wanted else "")
     skipped = set(report.skipped)
     saved: dict[Any, Node] = {n: node for n, (_, node) in stored.items() if n not in skipped}
     template: dict[Any, Node] = {n: leaf.node for n, leaf in wanted.items() if n not in skipped}
@@ -152,20 +152,20 @@ def _load(
     fitting.fit(Branch("dict", saved), Branch("dict", template))
     for difference in fitting.differences:
         cause = difference.cause if difference.cause in ("missing", "unexpected") else "mismatched"
-        report._add(cause, str(difference.path[0]), str(difference))
+        add_path(report, cause, str(difference.path[0]), str(difference))
     pairs = {}
     for name in template:
         if name in stored and (node := stored[name][1]) in fitting.targets:
             if node.is_inexact == (goal := wanted[name].node).is_inexact:
                 pairs[name] = node, goal
-                report._add("loaded", name, f"from {stored[name][0]}")
+                add_path(report, "loaded", name, f"from {stored[name][0]}")
             else:
-                report._add(
-                    "mismatched", name, f"saved {type_name(node)}, wanted {type_name(goal)}"
+                add_path(
+                    report, "mismatched", name, f"saved {type_name(node)}, wanted {type_name(goal)}"
                 )
-    if complaint := report._complaint(source.label, strict, _advice(report, target)):
+    if complaint := leftovers_message(report, source.label, strict, _advice(report, target)):
         raise MismatchError(complaint)
-    report._note_narrowed([n for n, (node, goal) in pairs.items() if node.nbytes > goal.nbytes])
+    note_narrowed(report, [n for n, (node, goal) in pairs.items() if node.nbytes > goal.nbytes])
     data = None if source.by_array else source.read([node for node, _ in pairs.values()])
     values = {}
     for name, (node, goal) in pairs.items():
@@ -178,7 +178,7 @@ def _load(
     return target.build(values), report
 
 
-def _advice(report: Report, target: Target) -> list[str]:
+def _advice(report: Report, target: ModelWeights) -> list[str]:
     left = {name.partition("/")[0] for name in report.unexpected} & {"batch_stats", "state"}
     if target.form != "tree" or not left:
         return []

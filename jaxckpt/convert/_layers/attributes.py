@@ -5,13 +5,13 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from jaxckpt.convert._layers.layout import Link
+from jaxckpt.convert._layers.layout import LayerMatch
 
 _PADDING_MODES = {"circular": "'CIRCULAR'", "reflect": "'REFLECT'"}
 
 
 @dataclasses.dataclass(frozen=True)
-class Difference:
+class AttributeMismatch:
     """One attribute, in words, with its fix.
 
     Attributes:
@@ -23,13 +23,13 @@ class Difference:
     in_training: bool = False
 
 
-def differences(link: Link, agrees: bool | None = None) -> Iterator[Difference]:
+def differences(match: LayerMatch, agrees: bool | None = None) -> Iterator[AttributeMismatch]:
     """`agrees` is whether the layer gave PyTorch's output on the sample, if that is known."""
-    theirs, ours = link.source.facts.attributes, link.target.facts.attributes
+    theirs, ours = match.source.facts.attributes, match.target.facts.attributes
 
-    def differs(name: str, title: str, wanted: Any) -> Difference:
+    def differs(name: str, title: str, wanted: Any) -> AttributeMismatch:
         text = f"{title} is {ours[name]!r} in Flax and {theirs[name]!r} in PyTorch."
-        return Difference(name, f"{text} Pass {name}={wanted!r}.", name == "momentum")
+        return AttributeMismatch(name, f"{text} Pass {name}={wanted!r}.", name == "momentum")
 
     def has(name: str, kind: Any) -> bool:
         return isinstance(ours.get(name), kind) and isinstance(theirs.get(name), kind)
@@ -46,8 +46,8 @@ def differences(link: Link, agrees: bool | None = None) -> Iterator[Difference]:
         yield differs(
             "momentum", "momentum, which counts the other way,", round(1 - theirs["momentum"], 12)
         )
-    operation = link.source.facts.operation
-    if operation not in ("conv", "conv_transpose") or operation != link.target.facts.operation:
+    operation = match.source.facts.operation
+    if operation not in ("conv", "conv_transpose") or operation != match.target.facts.operation:
         return
     rank = len(theirs["kernel_size"])
     for name, title in (("strides", "the stride"), ("kernel_dilation", "the dilation")):
@@ -60,7 +60,9 @@ def _each(value: Any, rank: int) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, tuple | list) else (value or 1,) * rank
 
 
-def _padding(theirs: Any, ours: Any, transposed: bool, agrees: bool | None) -> Iterator[Difference]:
+def _padding(
+    theirs: Any, ours: Any, transposed: bool, agrees: bool | None
+) -> Iterator[AttributeMismatch]:
     rank, given = len(theirs["kernel_size"]), ours.get("padding")
     reaches = [
         d * (k - 1) for k, d in zip(theirs["kernel_size"], theirs["kernel_dilation"], strict=True)
@@ -79,7 +81,7 @@ def _padding(theirs: Any, ours: Any, transposed: bool, agrees: bool | None) -> I
         if agrees is False and repr(given) != mode:
             fix = f"Pass padding={mode}, or pad" if mode else "Pad"
             text = f"{start}, in {theirs['padding_mode']} mode. {fix} the input with jnp.pad."
-            yield Difference("padding", text)
+            yield AttributeMismatch("padding", text)
         return
     has: Any = None
     if isinstance(given, str):
@@ -100,4 +102,4 @@ def _padding(theirs: Any, ours: Any, transposed: bool, agrees: bool | None) -> I
         is_latent = agrees is None and has != none
     if has != wanted and (agrees is False or is_latent):
         luck = ", which agree only at some sizes of input" if agrees else ""
-        yield Difference("padding", f"{start}{luck}. Pass padding={wanted}.")
+        yield AttributeMismatch("padding", f"{start}{luck}. Pass padding={wanted}.")

@@ -3,17 +3,18 @@
 import dataclasses
 import math
 
+from jaxckpt._models.model import Shape
+from jaxckpt._models.weights import WeightLeaf
 from jaxckpt.convert._layers.source import SourceLayer
 from jaxckpt.convert._layers.target import TargetLayer
-from jaxckpt.convert._plan import Part
-from jaxckpt.convert._target import Leaf
-from jaxckpt.convert._views import Shape, Step
+from jaxckpt.convert._transforms.parts import Part
+from jaxckpt.convert._transforms.views import Transform
 
-Parts = dict[Leaf, list[Part]]
+LeafParts = dict[WeightLeaf, list[Part]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Share:
+class FusedSlice:
     """Some of a fused layer's output features: those from `start` to `stop` in each group."""
 
     start: int
@@ -23,20 +24,20 @@ class Share:
     def __len__(self) -> int:
         return (self.stop - self.start) * self.groups
 
-    def steps(self, before: int, features: int, after: Shape) -> list[Step]:
+    def steps(self, before: int, features: int, after: Shape) -> list[Transform]:
         shape = (before, self.groups, features // self.groups, *after)
         return [("reshape", shape), ("slice", (2, self.start, self.stop))]
 
-    def overlaps(self, other: "Share | None") -> bool:
+    def overlaps(self, other: "FusedSlice | None") -> bool:
         if other is None or other.groups != self.groups:
             return True
         return self.start < other.stop and other.start < self.stop
 
 
-def shares(sizes: list[int], groups: int = 1) -> list[Share]:
+def fused_slices(sizes: list[int], groups: int = 1) -> list[FusedSlice]:
     """Returns the shares of layers of these sizes, packed in this order."""
     starts = [sum(sizes[:index]) // groups for index in range(len(sizes) + 1)]
-    return [Share(starts[index], starts[index + 1], groups) for index in range(len(sizes))]
+    return [FusedSlice(starts[index], starts[index + 1], groups) for index in range(len(sizes))]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,13 +60,13 @@ class Layout:
     flip: bool = False
     flatten: int = 0
     unflatten: int = 0
-    taken: Share | None = None
-    filled: Share | None = None
+    taken: FusedSlice | None = None
+    filled: FusedSlice | None = None
     axes: tuple[int, ...] = ()
 
-    def output_steps(self, shape: Shape) -> tuple[list[Step], Shape]:
+    def output_steps(self, shape: Shape) -> tuple[list[Transform], Shape]:
         """Returns the steps that pick and order the first axis, and the shape that they leave."""
-        steps: list[Step] = []
+        steps: list[Transform] = []
         if self.taken is not None:
             steps += self.taken.steps(1, shape[0], shape[1:])
             shape = (len(self.taken), *shape[1:])
@@ -75,14 +76,14 @@ class Layout:
         return steps, shape
 
 
-def channels_last(shape: Shape, axis: int, channels: int) -> list[Step]:
+def channels_last(shape: Shape, axis: int, channels: int) -> list[Transform]:
     """Returns the steps that reorder an axis from `(channels, rest)` to `(rest, channels)`."""
     split = (math.prod(shape[:axis]), channels, shape[axis] // channels, -1)
     return [("reshape", split), ("transpose", (0, 2, 1, 3)), ("reshape", shape)]
 
 
 @dataclasses.dataclass(frozen=True)
-class Link:
+class LayerMatch:
     """One way to fill a target layer, or a share of it, from a source layer.
 
     Attributes:
@@ -92,7 +93,7 @@ class Link:
     source: SourceLayer
     target: TargetLayer
     layout: Layout
-    parts: Parts = dataclasses.field(compare=False)
+    parts: LeafParts = dataclasses.field(compare=False)
     zeros: tuple[Part, ...] = ()
 
     def stored(self) -> list[str]:

@@ -1,18 +1,18 @@
 """PyTorch's RNN, GRU and LSTM layers as the cells of Linen, NNX and Haiku."""
 
-from jaxckpt.convert._layers.layout import Layout, Link, Parts
+from jaxckpt.convert._layers.layout import LayerMatch, Layout, LeafParts
 from jaxckpt.convert._layers.source import SourceLayer
 from jaxckpt.convert._layers.target import TargetLayer
-from jaxckpt.convert._plan import Part
-from jaxckpt.convert._views import Step, Steps
+from jaxckpt.convert._transforms.parts import Part
+from jaxckpt.convert._transforms.views import Transform, Transforms
 
 _GATES = {4: "ifgo", 3: "rzn"}
 _HAIKU_GATES = "igfo"
-_TRANSPOSED: Step = ("transpose", (1, 0))
+_TRANSPOSED: Transform = ("transpose", (1, 0))
 _SIDES = {"i": "ih", "h": "hh"}
 
 
-def links(source: SourceLayer, target: TargetLayer) -> list[Link]:
+def matches(source: SourceLayer, target: TargetLayer) -> list[LayerMatch]:
     if source.kind != "recurrent" or refusal(source, target):
         return []
     (rows, inputs), hidden = source.shape("weight_ih"), source.shape("weight_hh")[1]
@@ -22,12 +22,12 @@ def links(source: SourceLayer, target: TargetLayer) -> list[Link]:
     if target.kind == "kernel":
         is_lstm = target.first.parts[-1] == "w" and rows == 4 * hidden and "bias" in target.leaves
         fits = is_lstm and target.shape() == (inputs + hidden, rows)
-        return [Link(source, target, Layout(), _haiku_lstm(source, target))] if fits else []
+        return [LayerMatch(source, target, Layout(), _haiku_lstm(source, target))] if fits else []
     gates = {role[1:].partition(":")[0] for role in target.leaves}
     if target.kind != "recurrent" or gates not in ({""}, set(_GATES.get(rows // hidden, "?"))):
         return []
     width = rows // len(gates)
-    parts: Parts = {}
+    parts: LeafParts = {}
     zeros: list[Part] = []
     for gate in sorted(gates):
         take = _rows(_GATES[rows // hidden].index(gate), width) if gate else ()
@@ -49,15 +49,15 @@ def links(source: SourceLayer, target: TargetLayer) -> list[Link]:
                 zeros.append(Part(other, _rows(2, hidden)))
             else:
                 parts[leaf] = _summed_biases(source, take)
-    return [Link(source, target, Layout(), parts, tuple(zeros))]
+    return [LayerMatch(source, target, Layout(), parts, tuple(zeros))]
 
 
-def _rows(index: int, width: int) -> Steps:
+def _rows(index: int, width: int) -> Transforms:
     return (("slice", (0, index * width, (index + 1) * width)),)
 
 
 def _summed_biases(
-    source: SourceLayer, take: Steps, into: Steps = (), offset: int = 0
+    source: SourceLayer, take: Transforms, into: Transforms = (), offset: int = 0
 ) -> list[Part]:
     """A cell always has biases, so they are zero where PyTorch's has none."""
     first, second = (source.tensors.get(role) for role in ("bias_ih", "bias_hh"))
@@ -65,15 +65,15 @@ def _summed_biases(
     return [Part(first, take, into, offset=offset), *added]
 
 
-def _haiku_lstm(source: SourceLayer, target: TargetLayer) -> Parts:
+def _haiku_lstm(source: SourceLayer, target: TargetLayer) -> LeafParts:
     """One matrix over the inputs and the state, with its own order of gates."""
     inputs, hidden = source.shape("weight_ih")[1], source.shape("weight_hh")[1]
     weight, bias = [], []
     for index, gate in enumerate(_HAIKU_GATES):
         take = _rows(_GATES[4].index(gate), hidden)
-        columns: Step = ("slice", (1, index * hidden, (index + 1) * hidden))
+        columns: Transform = ("slice", (1, index * hidden, (index + 1) * hidden))
         for role, start, stop in (("weight_ih", 0, inputs), ("weight_hh", inputs, inputs + hidden)):
-            into: Steps = (columns, ("slice", (0, start, stop)))
+            into: Transforms = (columns, ("slice", (0, start, stop)))
             weight.append(Part(source.tensors[role], (*take, _TRANSPOSED), into))
         # Haiku adds 1 to the forget gate as it runs.
         bias += _summed_biases(source, take, _rows(index, hidden), -1 if gate == "f" else 0)

@@ -7,11 +7,12 @@ from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from jaxckpt._errors import CheckpointError
+from jaxckpt._models.layers import LayerConfig
+from jaxckpt._models.model import Shape
 from jaxckpt._tree.nodes import Array, type_name
-from jaxckpt.convert._facts import Facts
-from jaxckpt.convert._rules import Rules
-from jaxckpt.convert._source import Tensors
-from jaxckpt.convert._views import Shape
+from jaxckpt.convert._layers.rules import ConversionRules
+from jaxckpt.convert._sources.tensors import SourceTensors
+from jaxckpt.convert._transforms.weight_norm import folded_weights
 
 ROLES = {
     **dict.fromkeys(("weight", "kernel", "w", "embedding", "embeddings"), "weight"),
@@ -22,7 +23,6 @@ ROLES = {
 }
 """What a tensor or a leaf is to its layer, by its last name."""
 
-_WEIGHT_NORM = re.compile(r"(.*[./]|)(?:(\w+)_([gv])|parametrizations\.(\w+)\.original([01]))")
 _RECURRENT = re.compile(r"((?:weight|bias)_(?:ih|hh|hr))(_l\d+)?(_reverse)?")
 _ATTENTION = re.compile(r"(in_proj|[qkv]_proj)_(weight|bias)")
 
@@ -48,7 +48,7 @@ class SourceLayer:
     kind: Literal["kernel", "norm", "recurrent", "bare"]
     tensors: dict[str, str]
     nodes: dict[str, Array]
-    facts: Facts
+    facts: LayerConfig
     rule: tuple[str, str]
     gain: tuple[str, str] | None = None
     packed: bool = False
@@ -83,32 +83,11 @@ class SourceLayer:
         ]
 
 
-def folded_weights(tensors: Tensors) -> dict[str, tuple[str, str]]:
-    """Returns the gain and the direction of each weight that `weight_norm` has split."""
-    halves: dict[str, dict[str, str]] = {}
-    for name in tensors.nodes:
-        if match := _WEIGHT_NORM.fullmatch(name):
-            half = "gain" if (match[3] or match[5]) in "g0" else "direction"
-            halves.setdefault(match[1] + (match[2] or match[4]), {})[half] = name
-    return {
-        name: (found["gain"], found["direction"])
-        for name, found in halves.items()
-        if len(found) == 2 and name not in tensors.nodes and "weight" in name.rpartition(".")[2]
-        if _is_norm_of(tensors.nodes[found["gain"]].shape, tensors.nodes[found["direction"]].shape)
-    }
-
-
-def _is_norm_of(gain: Shape, direction: Shape) -> bool:
-    kept = [axis for axis, size in enumerate(gain) if size != 1]
-    fits = len(gain) in (0, len(direction)) and len(kept) <= 1
-    return fits and all(gain[axis] == direction[axis] for axis in kept)
-
-
 def source_layers(
-    tensors: Tensors, names: Iterable[str], rules: Rules, *, fold: bool
+    tensors: SourceTensors, names: Iterable[str], rules: ConversionRules, *, fold: bool
 ) -> list[SourceLayer]:
     """Returns the layers that the named tensors make up, in their order."""
-    folded = folded_weights(tensors) if fold else {}
+    folded = folded_weights(tensors.nodes) if fold else {}
     whole = {half: name for name, halves in folded.items() for half in halves}
     groups: dict[tuple[str, str], dict[str, str]] = {}
     for name in dict.fromkeys(whole.get(name, name) for name in names):
@@ -136,7 +115,7 @@ def _joined(*parts: str) -> str:
 class _Module:
     """The tensors directly within one module, by their last names after `rename`."""
 
-    tensors: Tensors
+    tensors: SourceTensors
     folded: dict[str, tuple[str, str]]
     module: str
     prefix: str
@@ -161,7 +140,7 @@ class _Module:
         roles: dict[str, str],
         rule: tuple[str, str],
     ) -> SourceLayer:
-        facts = self.tensors.facts.get(self.module, Facts())
+        facts = self.tensors.facts.get(self.module, LayerConfig())
         parent = self.tensors.facts.get(self.module.rpartition(".")[0])
         return SourceLayer(
             _joined(self.prefix, inner),
@@ -205,7 +184,7 @@ class _Module:
                 bias = {"bias": names["in_proj", "bias"]} if ("in_proj", "bias") in names else {}
                 rule = (f"{self._start()}{inner}_", "/")
                 layer = self._layer(inner, "kernel", {"weight": name, **bias}, rule)
-                facts = Facts("linear", layer.facts.attributes)
+                facts = LayerConfig("linear", layer.facts.attributes)
                 yield dataclasses.replace(layer, facts=facts, packed=inner == "in_proj")
                 self.group.pop(found[inner, role])
                 self.group.pop(found.get(("in_proj", "bias"), ""), None)
@@ -217,7 +196,7 @@ class _Module:
                 roles.setdefault(ROLES[last], last)
         shapes = {role: self._node(self.group[last]).shape for role, last in roles.items()}
         kind = layer_kind(shapes)
-        if self.tensors.facts.get(self.module, Facts()).operation and "weight" in shapes:
+        if self.tensors.facts.get(self.module, LayerConfig()).operation and "weight" in shapes:
             kind = "kernel"
         if kind is None:
             return

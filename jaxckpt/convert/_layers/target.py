@@ -5,11 +5,11 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
+from jaxckpt._models.layers import LayerConfig
+from jaxckpt._models.model import Place, Shape
+from jaxckpt._models.weights import WeightLeaf
 from jaxckpt._tree.nodes import type_name
-from jaxckpt.convert._facts import Facts
 from jaxckpt.convert._layers.source import ROLES, layer_kind
-from jaxckpt.convert._target import Leaf, Place
-from jaxckpt.convert._views import Shape
 
 # The children of each recurrent cell, and the role of each: input or hidden, then its gate.
 _LSTM = {f"{side}{gate}": f"{side}{gate}" for side in "ih" for gate in "ifgo"}
@@ -37,11 +37,11 @@ class TargetLayer:
 
     place: Place
     kind: Literal["kernel", "embedding", "norm", "recurrent", "bare"]
-    leaves: dict[str, Leaf]
-    facts: Facts
+    leaves: dict[str, WeightLeaf]
+    facts: LayerConfig
 
     @property
-    def first(self) -> Leaf:
+    def first(self) -> WeightLeaf:
         return self.leaves.get("weight") or next(iter(self.leaves.values()))
 
     @property
@@ -66,15 +66,15 @@ class TargetLayer:
         return [_bare(leaf) for leaf in dict.fromkeys([self.first, *self.leaves.values()])]
 
 
-def _bare(leaf: Leaf) -> TargetLayer:
-    return TargetLayer(leaf.parts[:-1], "bare", {"weight": leaf}, Facts())
+def _bare(leaf: WeightLeaf) -> TargetLayer:
+    return TargetLayer(leaf.parts[:-1], "bare", {"weight": leaf}, LayerConfig())
 
 
 def target_layers(
-    leaves: Iterable[Leaf], facts: Mapping[Place, Facts], *, cells: bool
+    leaves: Iterable[WeightLeaf], facts: Mapping[Place, LayerConfig], *, cells: bool
 ) -> list[TargetLayer]:
     """Returns the layers that `leaves` make up. Only with `cells` are recurrent ones looked for."""
-    stacks: dict[tuple[int, ...], dict[Place, dict[str, Leaf]]] = {}
+    stacks: dict[tuple[int, ...], dict[Place, dict[str, WeightLeaf]]] = {}
     for leaf in leaves:
         modules = stacks.setdefault(leaf.index, {})
         group = modules.setdefault(leaf.parts[:-1], {})
@@ -86,13 +86,13 @@ def target_layers(
         if cells:
             layers += _take_cells(modules)
         for place, group in modules.items():
-            own = facts.get(place, Facts()).within(facts.get(place[:-1]) if place else None)
+            own = facts.get(place, LayerConfig()).within(facts.get(place[:-1]) if place else None)
             layers += _take_standard(place, group, own)
             layers += map(_bare, group.values())
     return layers
 
 
-def _gather_helpers(modules: dict[Place, dict[str, Leaf]]) -> None:
+def _gather_helpers(modules: dict[Place, dict[str, WeightLeaf]]) -> None:
     """Moves Haiku's moving averages, and the scale of a `WeightNorm`, to the layer they serve."""
     for place, group in list(modules.items()):
         if place and place[-1] in _HAIKU_AVERAGES and "average" in group:
@@ -114,14 +114,14 @@ def _wrapped_layers(place: Place) -> dict[str, list[Place]]:
     return {}
 
 
-def _take_cells(modules: dict[Place, dict[str, Leaf]]) -> list[TargetLayer]:
+def _take_cells(modules: dict[Place, dict[str, WeightLeaf]]) -> list[TargetLayer]:
     children: dict[Place, set[str]] = {}
     cells = []
     for place, group in modules.items():
         if place and group:
             children.setdefault(place[:-1], set()).add(place[-1])
         if group.keys() == _HAIKU_GRU:
-            cells.append(TargetLayer(place, "recurrent", dict(group), Facts()))
+            cells.append(TargetLayer(place, "recurrent", dict(group), LayerConfig()))
             group.clear()
     for place, names in children.items():
         is_rnn = bool(place) and "rnn" in place[-1].lower()
@@ -133,11 +133,13 @@ def _take_cells(modules: dict[Place, dict[str, Leaf]]) -> list[TargetLayer]:
                     for last in sorted(modules[*place, name], reverse=True)
                     if last in ROLES
                 }
-                cells += [TargetLayer(place, "recurrent", leaves, Facts())] * bool(leaves)
+                cells += [TargetLayer(place, "recurrent", leaves, LayerConfig())] * bool(leaves)
     return cells
 
 
-def _take_standard(place: Place, group: dict[str, Leaf], facts: Facts) -> list[TargetLayer]:
+def _take_standard(
+    place: Place, group: dict[str, WeightLeaf], facts: LayerConfig
+) -> list[TargetLayer]:
     names: dict[str, str] = {}
     for name in sorted(group, key=lambda name: -len(group[name].shape)):
         if name in ROLES or ":" in name:

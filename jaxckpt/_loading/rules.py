@@ -1,0 +1,76 @@
+"""The caller's `rename`, `skip`, `layouts` and `tied`."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+from jaxckpt._errors import CheckpointError
+from jaxckpt._models.weights import WeightLeaf
+
+Regex: TypeAlias = str | re.Pattern[str]
+Renames: TypeAlias = Iterable[tuple[Regex, Any]] | Mapping[str, Any]
+Skips: TypeAlias = Regex | Iterable[Regex]
+
+
+@dataclasses.dataclass(frozen=True)
+class NameRules:
+    renames: list[tuple[re.Pattern[str], Any]]
+    skips: Callable[..., bool]
+
+    @staticmethod
+    def of(rename: Renames, skip: Skips) -> "NameRules":
+        pairs: list[Any] = list(rename.items() if isinstance(rename, Mapping) else rename or ())
+        if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+            raise CheckpointError(f"rename takes a list of (regex, replacement), not {rename!r}.")
+        renames = [(_compiled(pattern, "rename"), replacement) for pattern, replacement in pairs]
+        return NameRules(renames, name_matcher(skip, "skip"))
+
+    def renamed(self, name: str) -> str:
+        for pattern, replacement in self.renames:
+            try:
+                name = pattern.sub(replacement, name)
+            except (re.error, IndexError, TypeError) as error:
+                raise CheckpointError(
+                    f"rename has the bad replacement {replacement!r}: {error}."
+                ) from None
+        return name
+
+    def skips_leaf(self, leaf: WeightLeaf) -> bool:
+        return self.skips(*leaf_spellings(leaf))
+
+    def skips_tensor(self, name: str) -> bool:
+        return self.skips(name, self.renamed(name))
+
+
+def name_matcher(given: Skips, argument: str) -> Callable[..., bool]:
+    """Returns a test of whether one of the regexes matches whole components of a name given."""
+    listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    patterns = [component_regex(pattern, argument) for pattern in listed if pattern is not None]
+    return lambda *names: any(matches_any(pattern, names) for pattern in patterns)
+
+
+def leaf_spellings(leaf: WeightLeaf) -> tuple[str, str]:
+    return leaf.name, "/".join(leaf.parts)
+
+
+def matches_any(pattern: re.Pattern[str], names: Iterable[str]) -> bool:
+    return any(
+        pattern.search(spelling)
+        for name in names
+        for spelling in (name, name.replace("/", "."), name.replace(".", "/"))
+    )
+
+
+def _compiled(pattern: Any, argument: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except (re.error, TypeError) as error:
+        raise CheckpointError(f"{argument} has the bad regex {pattern!r}: {error}.") from None
+
+
+def component_regex(pattern: Any, argument: str) -> re.Pattern[str]:
+    given = _compiled(pattern, argument)
+    # Flags such as (?i) are in `given.flags`, and may stand only at the start.
+    text = re.sub(r"^\(\?[a-zA-Z]+\)", "", given.pattern)
+    return re.compile(rf"(?<![^./])(?:{text})(?:(?![^./])|(?<=[./]))", given.flags)

@@ -1,0 +1,187 @@
+"""Writes out a jaxpr as a graph."""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import Literal
+
+from jaxckpt._models.model import Place
+from jaxckpt._models.weights import WeightLeaf
+from jaxckpt._tracing.graph import Graph, ModuleIO, Op
+
+_MARK = "jaxckpt:"
+
+
+_CALLS = (
+    "jit",
+    "pjit",
+    "closed_call",
+    "remat2",
+    "checkpoint",
+    "custom_jvp_call",
+    "custom_vjp_call",
+)
+
+
+# A longer scan that shares its weights between turns runs over time, and stays one operation.
+_LONGEST_UNROLLED = 48
+
+
+def graph_of(closed: Any, leaves: Sequence[WeightLeaf], weights: int) -> tuple[Graph, list[int]]:
+    """Returns the graph of a jaxpr whose first `weights` inputs are weights, and their values.
+
+    Args:
+        leaves: Those weights, if scans over them are to be written out slice by slice.
+    """
+    builder = _GraphWriter(graph := Graph())
+    values = [graph.new_value(variable.aval) for variable in closed.jaxpr.invars]
+    graph.leaves, graph.inputs = dict(zip(leaves, values, strict=False)), values[weights:]
+    builder.views = {v: (leaf, tuple(range(len(leaf.shape)))) for leaf, v in graph.leaves.items()}
+    graph.outputs = {str(i): v for i, v in enumerate(builder.inline(closed, values, (), ""))}
+    for leaf in dict.fromkeys(whole for whole, _, _ in builder.slices):
+        whole = graph.types[value := graph.leaves.pop(leaf)]
+        graph.pin(value, functools.partial(jnp.zeros, whole.shape, whole.dtype))
+    return graph, values[:weights]
+
+
+def call_marked(place: Place, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def mark(tree: Any, edge: str) -> Any:
+        leaves, structure = jax.tree.flatten(tree)
+        for index, leaf in enumerate(leaves):
+            if isinstance(leaf, jax.Array):
+                leaves[index] = checkpoint_name(leaf, _MARK + json.dumps([edge, place]))
+                return jax.tree.unflatten(structure, leaves)
+        return tree
+
+    args, kwargs = mark((args, kwargs), "in")
+    return mark(method(*args, **kwargs), "out")
+
+
+@dataclasses.dataclass
+class _GraphWriter:
+    """Writes out a jaxpr, with its calls and its scans over layers, as one list of operations.
+
+    Attributes:
+        views: The values that are a leaf, with the order of its axes.
+        slices: The value of each slice that has been cut from a leaf, by leaf, axis and index.
+    """
+
+    graph: Graph
+    views: dict[int, tuple[WeightLeaf, tuple[int, ...]]] = dataclasses.field(default_factory=dict)
+    slices: dict[tuple[WeightLeaf, int, int], int] = dataclasses.field(default_factory=dict)
+    entered: dict[Place, int] = dataclasses.field(default_factory=dict)
+
+    def constant(self, value: Any, abstract: Any) -> int:
+        self.graph.pin(number := self.graph.new_value(abstract), lambda: value)
+        return number
+
+    def emit(self, name: str, run: Any, inputs: Sequence[int], abstract: Any) -> int:
+        output = self.graph.new_value(abstract)
+        self.graph.add(Op(name, lambda *xs: [run(*xs)], tuple(inputs), (output,), {}))
+        return output
+
+    def inline(
+        self, closed: Any, inputs: Sequence[int], turn: tuple[int, ...], within: str
+    ) -> list[int]:
+        jaxpr = getattr(closed, "jaxpr", closed)
+        values = dict(zip(jaxpr.invars, inputs, strict=True))
+        for variable, value in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
+            values[variable] = self.constant(value, variable.aval)
+
+        def read(atom: Any) -> int:
+            return self.constant(atom.val, atom.aval) if isinstance(atom, Literal) else values[atom]
+
+        for equation in jaxpr.eqns:
+            results = self._equation(equation, [*map(read, equation.invars)], turn, within)
+            values.update(zip(equation.outvars, results, strict=True))
+        return [*map(read, jaxpr.outvars)]
+
+    def _equation(
+        self, equation: Any, inputs: list[int], turn: tuple[int, ...], within: str
+    ) -> list[int]:
+        primitive, params, graph = equation.primitive, equation.params, self.graph
+        if primitive.name == "name" and params["name"].startswith(_MARK):
+            edge, parts = json.loads(params["name"].removeprefix(_MARK))
+            if edge == "in":
+                self.entered[tuple(parts)] = inputs[0]
+            else:
+                io = ModuleIO(turn, self.entered.pop(tuple(parts), None), inputs[0])
+                graph.module_ios.setdefault(tuple(parts), []).append(io)
+            return inputs
+        if primitive.name in _CALLS:
+            name = params.get("name", "")
+            is_plain = getattr(jax.nn, name, None) is not None
+            inner = params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"]
+            return self.inline(inner, inputs, turn, within or (name if is_plain else ""))
+        if primitive.name == "scan" and (results := self._unrolled(equation, inputs, turn)):
+            return results
+
+        def run(*arguments: Any) -> Any:
+            results = primitive.bind(*arguments, **params)
+            return results if primitive.multiple_results else [results]
+
+        outputs = tuple(graph.new_value(variable.aval) for variable in equation.outvars)
+        graph.add(Op(primitive.name, run, tuple(inputs), outputs, params, within))
+        if primitive.name == "transpose" and inputs[0] in self.views:
+            leaf, axes = self.views[inputs[0]]
+            self.views[outputs[0]] = (leaf, tuple(axes[axis] for axis in params["permutation"]))
+        return list(outputs)
+
+    def _unrolled(
+        self, equation: Any, inputs: list[int], turn: tuple[int, ...]
+    ) -> list[int] | None:
+        """Returns the results of a scan over layers, written out turn by turn."""
+        closed, length = equation.params["jaxpr"], equation.params["length"]
+        body = getattr(closed, "jaxpr", closed)
+        # What a scan runs over, or stacks up, has one more axis outside its body than within.
+        scanned, stacked = (
+            sum(len(a.aval.shape) > len(b.aval.shape) for a, b in zip(outer, inner, strict=True))
+            for outer, inner in ((equation.invars, body.invars), (equation.outvars, body.outvars))
+        )
+        carried = len(body.outvars) - stacked
+        shared = len(inputs) - scanned - carried
+        has_layers = any(value in self.views for value in inputs[shared + carried :])
+        if not length or not (has_layers or (length <= _LONGEST_UNROLLED and _has_marks(body))):
+            return None
+        carry, rows = inputs[shared : shared + carried], {}
+        for index in range(length)[:: -1 if equation.params["reverse"] else 1]:
+            pairs = zip(inputs[shared + carried :], body.invars[shared + carried :], strict=True)
+            sliced = [self._slice(value, index, variable.aval) for value, variable in pairs]
+            here = (*turn, index) if has_layers else turn
+            results = self.inline(closed, [*inputs[:shared], *carry, *sliced], here, "")
+            carry, rows[index] = results[:carried], results[carried:]
+        columns = zip(*(rows[index] for index in range(length)), strict=True)
+        return carry + [
+            self.emit("stack", lambda *xs: jnp.stack(xs), column, variable.aval)
+            for column, variable in zip(columns, equation.outvars[carried:], strict=True)
+        ]
+
+    def _slice(self, value: int, index: int, abstract: Any) -> int:
+        if value not in self.views:
+            return self.emit("index", lambda x: x[index], [value], abstract)
+        leaf, (axis, *rest) = self.views[value]
+        if (leaf, axis, index) not in self.slices:
+            piece = leaf.slice(axis, index)
+            own = self.graph.new_value(jax.ShapeDtypeStruct(piece.shape, abstract.dtype))
+            self.graph.leaves[piece] = self.slices[leaf, axis, index] = own
+            self.views[own] = (piece, tuple(range(len(rest))))
+        own, order = self.slices[leaf, axis, index], tuple(a - (a > axis) for a in rest)
+        if order == tuple(sorted(order)):
+            return own
+        turned = self.emit("transpose", lambda x: jnp.transpose(x, order), [own], abstract)
+        self.views[turned] = (self.views[own][0], order)
+        return turned
+
+
+def _has_marks(jaxpr: Any) -> bool:
+    for equation in getattr(jaxpr, "jaxpr", jaxpr).eqns:
+        inner = equation.params.get("jaxpr")
+        if str(equation.params.get("name")).startswith(_MARK) or (inner and _has_marks(inner)):
+            return True
+    return False

@@ -1,0 +1,135 @@
+"""Words the choices that names and shapes leave open, with the entries that would settle them."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from jaxckpt._errors import columns, count, some
+from jaxckpt.convert._by_name.entries import SourceEntry, TargetEntry
+from jaxckpt.convert._by_name.layouts import LayoutQuestion
+from jaxckpt.convert._by_name.words import last_name, natural_order, shared_start
+
+RUN_INSTEAD = "With the PyTorch module as the source, and sample=, a run settles this instead."
+NEVER_RAN = "The run on the sample did not settle these. skip= leaves them out."
+_MOST_ROWS = 12
+
+
+def which_source(
+    candidates: Mapping[TargetEntry, Sequence[SourceEntry]], ordered: bool, *, with_renames: bool
+) -> str:
+    rows = [
+        (target.layer.name, f"{target.layer.summary()} fits {some(_origins(sources), 6)}")
+        for target, sources in candidates.items()
+    ]
+    table = columns(rows, _MOST_ROWS)
+    text = f"Names and shapes leave a choice for {count(len(rows), 'layer')}:\n{table}"
+    if not with_renames:
+        return text
+    pairs = [f"({_raw(a)}, {_raw(b)})," for a, b in _renames(candidates, ordered)]
+    # All are needed for pasting, so a long list has several on a line.
+    step = -(-len(pairs) // _MOST_ROWS) or 1
+    rules = "".join(f"    {' '.join(pairs[at : at + step])}\n" for at in range(0, len(pairs), step))
+    return (
+        f"{text}\nIf the two models list these layers in the same order, which you must check, "
+        f"add:\n  rename=[\n{rules}  ]"
+    )
+
+
+def which_layout(questions: Sequence[LayoutQuestion]) -> str:
+    rows = [(q.source.origin, f"{q.doubt}: {' or '.join(map(repr, q.answers))}") for q in questions]
+    likeliest = {q.source.origin or q.source.stored()[0]: q.answers[0] for q in questions}
+    return (
+        f"Shapes do not tell the layout of {count(len(rows), 'layer')}:\n"
+        f"{columns(rows, _MOST_ROWS)}\nSay which, as in:\n  {_layouts_entry(likeliest)}"
+    )
+
+
+def for_leftovers(fused: Mapping[str, str], tied: dict[str, str]) -> list[str]:
+    advice = []
+    if fused:
+        advice.append(
+            "Some layers look fused on one side, and shapes cannot tell in which order. If it is "
+            f"this one, add:\n  {_layouts_entry(fused)}"
+        )
+    if tied:
+        advice.append(f"A file may leave out a tied head. If this one does, add:\n  {tied=}")
+    return advice
+
+
+def _layouts_entry(layouts: Mapping[str, str]) -> str:
+    """Returns `layouts={...}`, with one regex for the layers that differ only in their block."""
+    general: dict[str, dict[str, str]] = {}
+    for name, layout in layouts.items():
+        pattern = re.sub(r"(?<=[./_])\d+(?=\\?[./])", r"\\d+", re.escape(name))
+        general.setdefault(pattern, {})[name] = layout
+    entries = {}
+    for pattern, members in general.items():
+        if len(members) > 1 and len(set(members.values())) == 1:
+            entries[pattern] = next(iter(members.values()))
+        else:
+            entries |= {re.escape(name): layout for name, layout in members.items()}
+    listed = ", ".join(f'{_raw("^" + pattern)}: "{text}"' for pattern, text in entries.items())
+    return f"layouts={{{listed}}}"
+
+
+def _origins(sources: Sequence[SourceEntry]) -> list[str]:
+    return [s.layer.origin + (f" ({s.parts[-1]})" if s.share else "") for s in sources]
+
+
+def _raw(text: str) -> str:
+    return f'r"{text}"' if '"' not in text and text.isprintable() else repr(text)
+
+
+def _renames(
+    candidates: Mapping[TargetEntry, Sequence[SourceEntry]], ordered: bool
+) -> list[tuple[str, str]]:
+    """Pairs the layers in order, and returns the rules for that."""
+    rules: dict[str, str] = {}
+    taken: set[SourceEntry] = set()
+    for target in sorted(candidates, key=lambda target: natural_order(target.layer.name)):
+        free = [source for source in candidates[target] if source not in taken]
+        if not ordered:
+            free.sort(key=lambda source: natural_order(source.layer.stored()[0]))
+        if free:
+            taken.add(source := max(free, key=lambda source: _likeness(source, target)))
+            rules.setdefault(*_rule(source, target))
+    return _generalised(rules)
+
+
+def _likeness(source: SourceEntry, target: TargetEntry) -> tuple[bool, int]:
+    name = last_name(source.words)
+    is_same_word = len(name) == 1 and isinstance(name[0], str) and name == last_name(target.words)
+    return is_same_word, shared_start(source.words, target.words)
+
+
+def _rule(source: SourceEntry, target: TargetEntry) -> tuple[str, str]:
+    (pattern, end), parts = source.layer.rule, target.parts
+    if source.share is not None:
+        # The shares of a fused layer can only move together, with the module around them.
+        pattern = "^" + re.escape("".join(f"{part}." for part in source.parts[:-1]))
+        end, parts = "/", parts[:-1]
+    elif source.layer.kind == "bare" and target.layer.kind != "bare":
+        end = "/weight"
+    if target.stacked:
+        # A slice of a stack has no name of its own, so the source keeps that of its block.
+        numbered = [index for index, part in enumerate(source.parts) if part.isdigit()]
+        parts = (*source.parts[: min(numbered, default=0) + 1], *parts[target.stacked :])
+    return pattern, "/".join(parts).replace("\\", "\\\\") + end
+
+
+def _generalised(rules: dict[str, str]) -> list[tuple[str, str]]:
+    """Merges the rules that differ only in a number that both of their sides have."""
+    merged: dict[str, dict[str, str]] = {}
+    replacements: dict[str, set[str]] = {}
+    for pattern, replacement in rules.items():
+        theirs, ours = re.search(r"\d+", pattern), re.search(r"\d+", replacement)
+        general = re.sub(r"\d+", r"(?P<n>\\d+)", pattern, count=1)
+        merged.setdefault(general, {})[pattern] = replacement
+        is_kept = theirs and ours and theirs[0] == ours[0]
+        kept = re.sub(r"\d+", r"\\g<n>", replacement, count=1) if is_kept else ""
+        replacements.setdefault(general, set()).add(kept)
+    result: list[tuple[str, str]] = []
+    for general, members in merged.items():
+        replacement, *others = replacements[general]
+        is_general = replacement and not others and len(members) > 2
+        result += [(general, replacement)] if is_general else members.items()
+    return result

@@ -1,0 +1,129 @@
+"""The things to pair by name: layers, shares of fused layers, and slices of stacked ones."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Generic, TypeVar
+
+from jaxckpt._errors import CheckpointError
+from jaxckpt._models.layers import LayerConfig
+from jaxckpt._models.model import Place
+from jaxckpt._models.weights import WeightLeaf
+from jaxckpt.convert._by_name.stacks import find_stacks
+from jaxckpt.convert._by_name.words import Words, components, words
+from jaxckpt.convert._layers.layout import FusedSlice, fused_slices
+from jaxckpt.convert._layers.rules import ConversionRules
+from jaxckpt.convert._layers.source import SourceLayer
+from jaxckpt.convert._layers.target import TargetLayer, target_layers
+
+_Layer = TypeVar("_Layer", SourceLayer, TargetLayer)
+# A new name may be a leaf's whole path, as reports give it.
+_ROOTS = (["params"], ["batch_stats"])
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Entry(Generic[_Layer]):
+    """A layer, or a share of its outputs, under the name by which it is matched.
+
+    Attributes:
+        outputs: For a share, how many outputs the whole layer has.
+        stacked: For a slice of a stack, how many of its parts name the stack.
+        skipped: Whether `skip` names all of it.
+    """
+
+    layer: _Layer
+    parts: Place
+    words: Words
+    skipped: bool
+    share: FusedSlice | None = None
+    outputs: int = 0
+    stacked: int = 0
+
+
+SourceEntry = Entry[SourceLayer]
+TargetEntry = Entry[TargetLayer]
+
+
+def source_entries(layers: Sequence[SourceLayer], rules: ConversionRules) -> list[SourceEntry]:
+    entries = []
+    for layer in layers:
+        parts = components(layer.name)
+        parts = parts[1:] if layer.name != layer.origin and parts[:1] in _ROOTS else parts
+        skipped = all(map(rules.skips_tensor, layer.stored()))
+        entry = Entry(layer, tuple(parts), words(parts), skipped)
+        given = rules.layouts_for(layer.origin, layer.name, *layer.stored())
+        if "split" in given and layer.kind == "kernel":
+            entries += divided(entry, given["split"], _source_outputs(layer, given))
+        else:
+            entries.append(entry)
+    return entries
+
+
+def _source_outputs(layer: SourceLayer, given: Mapping[str, str]) -> int:
+    if "bias" in layer.tensors:
+        return layer.size("bias")
+    first, second = layer.shape()[:2]
+    if "linear" in given or layer.facts.operation or len(layer.shape()) > 2:
+        return first
+    # Projections are fused to give more outputs than inputs.
+    return second if "in_out" in given else max(first, second)
+
+
+def divided(entry: Entry[_Layer], text: str, outputs: int) -> list[Entry[_Layer]]:
+    """Returns the shares that `a,b,c`, `a=64,b=16,c=16` or `a,b,c:<heads>` describes."""
+    listed, _, heads = text.partition(":")
+    items = [item.partition("=") for item in listed.split(",")]
+    groups, even = int(heads or 1), outputs // len(items)
+    widths = [int(size) if size.isdecimal() else 0 if size else even for _, _, size in items]
+    if sum(widths) != outputs or any(width % groups or not width for width in widths):
+        raise CheckpointError(
+            f"layouts: {text!r} does not divide the {outputs} outputs of {entry.layer.name}. "
+            "Give unequal sizes as in 'split:query=64,key=16,value=16'."
+        )
+    parent = entry.words[: len(entry.words) - len(words(entry.parts[-1:]))]
+    found = []
+    for (name, _, _), share in zip(items, fused_slices(widths, groups), strict=True):
+        own = tuple(components(name))
+        named = dataclasses.replace(entry, parts=entry.parts[:-1] + own, words=parent + words(own))
+        found.append(dataclasses.replace(named, share=share, outputs=outputs))
+    return found
+
+
+def target_entries(
+    leaves: Sequence[WeightLeaf],
+    facts: Mapping[Place, LayerConfig],
+    sources: Sequence[SourceEntry],
+    rules: ConversionRules,
+    notes: list[str],
+) -> list[TargetEntry]:
+    stacks = find_stacks(leaves, [(source.words, source.layer) for source in sources])
+    sliced, names = [], {}
+    for leaf in leaves:
+        start = next(
+            (leaf.parts[:n] for n in range(len(leaf.parts)) if leaf.parts[:n] in stacks), None
+        )
+        if start is None:
+            sliced.append(leaf)
+            continue
+        family, numbers, axis = stacks[start]
+        for index, number in enumerate(numbers):
+            sliced.append(piece := leaf.slice(axis, index))
+            names[piece] = (len(start), (*family, number))
+    notes += [
+        f"{'/'.join(start)} stacks {len(numbers)} layers along axis {axis}, in PyTorch's order."
+        for start, (_, numbers, axis) in stacks.items()
+    ]
+    cells = any(source.layer.kind == "recurrent" for source in sources)
+    entries = []
+    for layer in target_layers(sliced, facts, cells=cells):
+        length, family = names.get(layer.first, (0, ()))
+        skipped = all(map(rules.skips_leaf, layer.leaves.values()))
+        entry = Entry(
+            layer, layer.parts, (*family, *words(layer.parts[length:])), skipped, stacked=length
+        )
+        given = rules.layouts_for("/".join(layer.parts), layer.first.name)
+        if "join" in given and layer.kind == "kernel":
+            outputs = layer.size("bias") if "bias" in layer.leaves else layer.shape()[-1]
+            entries += divided(entry, given["join"], outputs)
+        else:
+            entries.append(entry)
+    return entries

@@ -1,0 +1,64 @@
+"""Finds the leftovers that look like one fused layer and its parts, or like a tied head."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jaxckpt.convert._by_name.entries import Entry
+from jaxckpt.convert._by_name.pairing import Pairing
+from jaxckpt.convert._by_name.words import Words, natural_order
+from jaxckpt.convert._layers.matches import layer_matches
+
+_USUAL_ORDER: list[Words] = [("query",), ("key",), ("value",)]
+
+
+def likely_layouts(pairing: Pairing) -> dict[str, str]:
+    """Returns a `split` or a `join` for each layer that nothing fits, but several add up to."""
+    fitted = {*pairing.candidates, *(s for found in pairing.candidates.values() for s in found)}
+    sources, targets = _kernels(pairing.sources), _kernels(pairing.targets)
+    targets.sort(key=lambda target: natural_order(target.layer.name))
+    found = {}
+    for kind, wholes, others in (("split", sources, targets), ("join", targets, sources)):
+        for whole in wholes:
+            if whole not in fitted and (parts := next(_parts(whole, others), None)):
+                name = whole.layer.origin if kind == "split" else "/".join(whole.parts)
+                found[name] = f"{kind}:{_listed(whole, parts)}"
+    return found
+
+
+def _kernels(entries: Sequence[Entry[Any]]) -> list[Entry[Any]]:
+    return [e for e in entries if e.layer.kind == "kernel" and not e.skipped and e.share is None]
+
+
+def _parts(whole: Entry[Any], others: list[Entry[Any]]) -> Iterator[list[Entry[Any]]]:
+    parent = whole.words[: -1 - isinstance(whole.words[-1], int)] if whole.words else ()
+    near = [other for other in others if _holds(other.words, parent)] or others
+    named = [other for name in _USUAL_ORDER for other in near if other.words[-1:] == name]
+    groups = [named, near]
+    for shape in dict.fromkeys(other.layer.shape() for other in near):
+        alike = [other for other in near if other.layer.shape() == shape]
+        groups.append(alike[: whole.layer.size() // (alike[0].layer.size() or 1)])
+    for group in groups:
+        if 1 < len(group) <= 4 and sum(other.layer.size() for other in group) == whole.layer.size():
+            yield group
+
+
+def _holds(name: Words, part: Words) -> bool:
+    return any(name[at : at + len(part)] == part for at in range(len(name)))
+
+
+def _listed(whole: Entry[Any], parts: list[Entry[Any]]) -> str:
+    if len({part.layer.size() for part in parts}) == 1:
+        return ",".join(part.parts[-1] for part in parts)
+    inputs = whole.layer.size() // max(whole.layer.shape()[0], whole.layer.shape()[-1])
+    return ",".join(f"{part.parts[-1]}={part.layer.size() // inputs}" for part in parts)
+
+
+def likely_ties(pairing: Pairing) -> dict[str, str]:
+    """Returns, for each leftover kernel that an embedding table would fill, that table."""
+    tables = [s.layer for target, s in pairing.pairs.items() if target.layer.kind == "embedding"]
+    return {
+        ".".join((*target.parts, "weight")): table.stored()[0]
+        for target in _kernels(pairing.targets)
+        for table in tables
+        if target not in pairing.candidates and layer_matches(table, target.layer)
+    }

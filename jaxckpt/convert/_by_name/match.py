@@ -1,0 +1,71 @@
+"""Matches layers without running either model."""
+
+from collections.abc import Iterable, Sequence
+
+from jaxckpt._errors import ConversionError
+from jaxckpt._models.weights import WeightLeaf
+from jaxckpt.convert._by_name import advice, fusion
+from jaxckpt.convert._by_name.entries import (
+    SourceEntry,
+    TargetEntry,
+    divided,
+    source_entries,
+    target_entries,
+)
+from jaxckpt.convert._by_name.flattening import flattening_questions
+from jaxckpt.convert._by_name.layouts import EntryPair, LayoutChooser
+from jaxckpt.convert._by_name.pairing import Pairing, fits
+from jaxckpt.convert._layers.matches import refusal
+from jaxckpt.convert._layers.matching import Matching
+
+
+def match_by_name(
+    matching: Matching,
+    names: Iterable[str],
+    leaves: Sequence[WeightLeaf],
+    *,
+    after_run: bool = False,
+) -> None:
+    """Adds to `matching` what names and shapes say of these tensors and leaves.
+
+    Raises:
+        ConversionError: If they leave a choice.
+    """
+    rules, ordered = matching.rules, matching.tensors.is_ordered()
+    sources = source_entries(matching.source_layers(names), rules)
+    targets = target_entries(leaves, matching.target.facts, sources, rules, matching.assumptions)
+    sources = [entry for source in sources for entry in _unpacked(source, targets)]
+    remedy = advice.NEVER_RAN if after_run else advice.RUN_INSTEAD
+    pairing = Pairing(sources, targets, matching.assumptions)
+    pairing.run()
+    fused, tied = fusion.likely_layouts(pairing), fusion.likely_ties(pairing)
+    matching.advice += advice.for_leftovers(fused, tied)
+    if pairing.candidates:
+        choice = advice.which_source(pairing.candidates, ordered, with_renames=not fused)
+        raise ConversionError("\n".join([choice, *matching.advice, remedy]))
+    position = {source: index for index, source in enumerate(sources)}
+    pairs = [EntryPair.of(source, target, rules) for target, source in pairing.pairs.items()]
+    pairs.sort(key=lambda pair: position[pair.source])
+    forms = LayoutChooser([pair for pair in pairs if pair.matches])
+    matches = forms.settle()
+    questions = forms.questions + flattening_questions(forms.pairs, matches, ordered)
+    skipped = {pair.source.layer for pair in pairs if pair.source.skipped or pair.target.skipped}
+    if questions := [question for question in questions if question.source not in skipped]:
+        raise ConversionError(f"{advice.which_layout(questions)}\n{remedy}")
+    matching.matches += matches
+    matching.assumptions += forms.notes()
+    matching.misfits |= {pair.target.layer: pair.source.layer for pair in pairs if not pair.matches}
+    for target in pairing.targets:
+        for source in pairing.sources:
+            if not (source.skipped or target.skipped) and refusal(source.layer, target.layer):
+                matching.misfits.setdefault(target.layer, source.layer)
+
+
+def _unpacked(source: SourceEntry, targets: Sequence[TargetEntry]) -> list[SourceEntry]:
+    """Divides `MultiheadAttention`'s stacked projection, unless the target has it stacked too."""
+    layer = source.layer
+    if not layer.packed or source.share is not None:
+        return [source]
+    fused_slices = divided(source, "query,key,value", layer.shape()[0])
+    has_query = any(t.words[-1:] == ("query",) and fits(fused_slices[0], t) for t in targets)
+    return fused_slices if has_query or not any(fits(source, t) for t in targets) else [source]

@@ -1,0 +1,223 @@
+"""Pairs source and target layers by their names, then by shapes where only one fits."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from jaxckpt._errors import some
+from jaxckpt.convert._by_name.entries import Entry, SourceEntry, TargetEntry
+from jaxckpt.convert._by_name.words import Words, components, families, last_name, spelling
+from jaxckpt.convert._layers.layout import Layout
+from jaxckpt.convert._layers.matches import layer_matches
+
+_DIRECTIONS = {"forward", "backward"}
+_LONGEST_PREFIX = 3
+
+
+@dataclasses.dataclass
+class Pairing:
+    """Takes pairs out of `sources` and `targets`, which end up holding the leftovers.
+
+    Attributes:
+        pairs: Each target's source. A pair that names alone have made may not fit.
+        candidates: For each target that shapes leave a choice for, the sources that fit.
+    """
+
+    sources: list[SourceEntry]
+    targets: list[TargetEntry]
+    notes: list[str]
+    pairs: dict[TargetEntry, SourceEntry] = dataclasses.field(default_factory=dict)
+    candidates: dict[TargetEntry, list[SourceEntry]] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        entries: list[Entry[Any]] = [*self.sources, *self.targets]
+        self._names = {entry: entry.words for entry in entries}
+
+    def run(self) -> None:
+        # What the caller has spelt out in full is not doubted.
+        self._pair_equal(lambda s: _is_spelt_out(s) and s.parts, lambda t: t.parts)
+        self._drop_prefixes()
+        self._names = self._doubting(self._names)
+        for key in (self._names.__getitem__, lambda entry: spelling(self._names[entry])):
+            self._pair_equal(key, key)
+        self._pair_by_shape()
+
+    def _sides(self) -> tuple[list[Entry[Any]], list[Entry[Any]]]:
+        return self.sources, self.targets
+
+    def _take(self, pairs: dict[TargetEntry, SourceEntry]) -> None:
+        self.pairs |= pairs
+        taken = set(pairs.values())
+        self.sources = [source for source in self.sources if source not in taken]
+        self.targets = [target for target in self.targets if target not in pairs]
+
+    def _pair_equal(
+        self,
+        source_key: Callable[[SourceEntry], Hashable],
+        target_key: Callable[[TargetEntry], Hashable],
+    ) -> None:
+        sources, targets = collections.defaultdict(list), collections.defaultdict(list)
+        for source in self.sources:
+            sources[source_key(source)].append(source)
+        for target in self.targets:
+            targets[target_key(target)].append(target)
+        self._take(
+            {
+                found[0]: sources[key][0]
+                for key, found in targets.items()
+                if len(found) == len(sources[key]) == 1
+            }
+        )
+
+    def _drop_prefixes(self) -> None:
+        """Sets aside a start, such as `transformer` or Haiku's module, that only one side has."""
+        ends: dict[Words, list[Words]] = collections.defaultdict(list)
+        for source in self.sources:
+            for start, end in _cuts(source.words) if not source.skipped else ():
+                ends[end].append(start)
+        gains = collections.Counter(
+            (theirs, ours)
+            for target in self.targets
+            for ours, end in _cuts(target.words)
+            for theirs in ends.get(end, ())
+            if not theirs or theirs[-1:] != ours[-1:]
+        )
+        plain = gains.pop(((), ()), 0)
+        (best, gain), (_, second) = [*gains.most_common(2), (None, 0), (None, 0)][:2]
+        if best is None or gain <= max(plain, second):
+            return
+        for entries, start in zip(self._sides(), best, strict=True):
+            for entry in entries:
+                if entry.words[: len(start)] == start:
+                    self._names[entry] = entry.words[len(start) :]
+        theirs, ours = (".".join(map(str, start)) or "the root" for start in best)
+        self.notes.append(f"{theirs} in the source is {ours} in the target.")
+
+    def _doubting(self, names: dict[Entry[Any], Words]) -> dict[Entry[Any], Words]:
+        """Returns names whose numbers no longer match where the two sides count differently.
+
+        `conv1` is the first of its kind in PyTorch, but `Conv_1` is the second in Linen. And a
+        `Sequential` gives its activations numbers too.
+        """
+        theirs, ours = (_numbering([names[entry] for entry in side]) for side in self._sides())
+        doubted = {
+            start
+            for start, numbers in theirs.items()
+            if start in ours and not _count_alike(numbers, ours[start])
+        }
+        return names | {
+            source: tuple(
+                f"#{word}" if isinstance(word, int) and names[source][:index] in doubted else word
+                for index, word in enumerate(names[source])
+            )
+            for source in self.sources
+        }
+
+    def _pair_by_shape(self) -> None:
+        """Takes each pair that fits only each other, looking within ever wider modules."""
+        sources = [source for source in self.sources if not source.skipped]
+        fit = functools.cache(lambda source, target: fits(source.entry, target.entry))
+        kinds = [_Kind(source) for source in sources]
+        fitting = {
+            target: [kind.entry for kind in kinds if fit(kind, own)]
+            for target in self.targets
+            # Caches and other such variables are filled by name only.
+            if not target.skipped and target.layer.first.purpose != "other"
+            for own in [_Kind(target)]
+        }
+        # Under modules of other names, the last numbers have not been compared yet.
+        lasts = self._doubting({entry: last_name(name) for entry, name in self._names.items()})
+        found: dict[TargetEntry, SourceEntry] = {}
+        deepest = max(map(len, self._names.values()), default=0)
+        for depth in reversed(range(deepest + 1)):
+            for by_last in (True, False):
+                keys = {
+                    entry: (name[:depth], lasts[entry] if by_last else ())
+                    for entry, name in self._names.items()
+                    if len(name) >= depth
+                }
+                if sole := _sole_fits(fitting, keys):
+                    found |= sole
+                    taken = set(sole.values())
+                    fitting = {
+                        target: [source for source in options if source not in taken]
+                        for target, options in fitting.items()
+                        if target not in sole
+                    }
+        self._take(found)
+        self.candidates = {target: options for target, options in fitting.items() if options}
+        if found:
+            listed = [f"{target.layer.name} is {found[target].layer.origin}" for target in found]
+            self.notes.append(f"From their shapes, {some(listed)}.")
+
+
+class _Kind:
+    """An entry, equal to every other that fits the same things."""
+
+    def __init__(self, entry: Entry[Any]) -> None:
+        self.entry, layer = entry, entry.layer
+        roles = layer.leaves if hasattr(layer, "leaves") else layer.tensors
+        self._key = (
+            layer.kind,
+            layer.summary(),
+            tuple((role, layer.shape(role)) for role in roles),
+            layer.first.parts[-1] if hasattr(layer, "first") else bool(layer.gain),
+            layer.facts.operation,
+            layer.facts.attributes.get("transpose_kernel"),
+            entry.share,
+            frozenset(_DIRECTIONS.intersection(entry.words)),
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Kind) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+
+def fits(source: SourceEntry, target: TargetEntry) -> bool:
+    if _DIRECTIONS.issubset([*source.words, *target.words]):
+        return False
+    return bool(
+        layer_matches(source.layer, target.layer, Layout(taken=source.share, filled=target.share))
+    )
+
+
+def _sole_fits(
+    fitting: dict[TargetEntry, list[SourceEntry]], keys: dict[Entry[Any], tuple[Words, Words]]
+) -> dict[TargetEntry, SourceEntry]:
+    near = {
+        target: [source for source in options if keys.get(source) == keys[target]]
+        for target, options in fitting.items()
+        if target in keys
+    }
+    wanted = collections.Counter(source for options in near.values() for source in options)
+    return {t: options[0] for t, options in near.items() if len(options) == 1 == wanted[options[0]]}
+
+
+def _is_spelt_out(source: SourceEntry) -> bool:
+    name, origin = source.layer.name, source.layer.origin
+    return "/" in name or components(name)[-1:] != components(origin)[-1:]
+
+
+def _cuts(name: Words) -> list[tuple[Words, Words]]:
+    """Returns the ways to take some words, but no number, off the start of a name."""
+    lengths = range(min(_LONGEST_PREFIX, len(name) - 1) + 1)
+    return [(name[:n], name[n:]) for n in lengths if all(isinstance(w, str) for w in name[:n])]
+
+
+def _numbering(names: Sequence[Words]) -> dict[Words, set[int]]:
+    """Like `families`. A name with no number counts as 0, as the first of its kind in Haiku."""
+    found = families(names)
+    for name in names:
+        for length in range(1, len(name) + 1):
+            unnumbered = length == len(name) or isinstance(name[length], str)
+            if unnumbered and name[:length] in found:
+                found[name[:length]].add(0)
+    return found
+
+
+def _count_alike(first: set[int], second: set[int]) -> bool:
+    return min(first) == min(second) and (first <= second or second <= first)

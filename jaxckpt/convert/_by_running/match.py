@@ -1,0 +1,107 @@
+"""Matches a module by running it and the Flax model."""
+
+import dataclasses
+
+from jaxckpt._models.weights import WeightLeaf
+from jaxckpt._tracing.graph import Graph
+from jaxckpt.convert._by_name.match import match_by_name
+from jaxckpt.convert._by_running.assignment import Assignment
+from jaxckpt.convert._by_running.outputs import tolerance_for
+from jaxckpt.convert._by_running.search import LayerSearch
+from jaxckpt.convert._by_running.slots import arrange, tappable
+from jaxckpt.convert._by_running.torch_run import TorchRecording, record
+from jaxckpt.convert._by_running.tracing import trace
+from jaxckpt.convert._layers.layout import LayerMatch
+from jaxckpt.convert._layers.matching import Matching
+from jaxckpt.convert._layers.target import target_layers
+from jaxckpt.convert._sources.constants import constant_by_value
+from jaxckpt.convert._sources.target import NEEDS_VALUES, ModelInputs, calling_flax
+
+# Each layer starts from PyTorch's own input, so its error is only part of the whole model's.
+_LAYER_SHARE = 0.25
+
+
+@dataclasses.dataclass(frozen=True)
+class RunResult:
+    """What running the two models has shown.
+
+    Attributes:
+        search: None if the Flax model cannot be traced, so that only its outputs can be seen.
+        tolerance: The caller's, or the one for the dtypes and the device.
+    """
+
+    call: ModelInputs
+    recording: TorchRecording
+    search: LayerSearch | None
+    tolerance: float
+
+    def agreement(self) -> dict[LayerMatch, bool]:
+        """Returns, for each link whose layer was compared, whether it gave PyTorch's output."""
+        if self.search is None:
+            return {}
+        faulty = {divergence.slot for divergence in self.search.divergences if divergence.is_own}
+        return {
+            match: slot not in faulty
+            for slot, choice in self.search.assignment.chosen.items()
+            for match in choice.option
+            if choice.calls or slot in self.search.confirmed
+        }
+
+
+def match_by_running(
+    matching: Matching, call: ModelInputs, torch_call: ModelInputs, tolerance: float | None
+) -> RunResult:
+    """Adds to `matching` what a run of both models shows, and matches the rest by name."""
+    tensors, target, leaves = matching.tensors, matching.target, matching.leaves()
+    names = matching.set_constants_aside()
+    sources = matching.source_layers(names)
+    recording = record(tensors, sources, torch_call)
+    cells = any(source.kind == "recurrent" for source in sources)
+    places = tappable(target_layers(leaves, target.facts, cells=cells))
+    with calling_flax():
+        try:
+            graph = trace(target, call, places, leaves)
+        except NEEDS_VALUES:
+            graph = None
+    if tolerance is None:
+        dtypes = {tensors.nodes[name].dtype for name in tensors.parameters} | recording.dtypes
+        dtypes |= graph.dtypes() if graph else {leaf.node.dtype for leaf in leaves}
+        tolerance = tolerance_for(dtypes, recording.on_accelerator)
+    search = None
+    if graph is not None:
+        slots = arrange(graph, target_layers(graph.leaves, target.facts, cells=cells))
+        search = LayerSearch(
+            Assignment(matching, sources, recording, graph, tolerance * _LAYER_SHARE), slots
+        )
+        with calling_flax():
+            search.run()
+        matching.matches += [
+            match for choice in search.assignment.chosen.values() for match in choice.option
+        ]
+        names, leaves = _unused(matching, names), _unfilled(matching, graph)
+    match_by_name(matching, names, leaves, after_run=True)
+    _set_buffers_aside(matching, _unused(matching, names))
+    return RunResult(call, recording, search, tolerance)
+
+
+def _unused(matching: Matching, names: list[str]) -> list[str]:
+    identity = matching.tensors.identity
+    used = {identity(name) for match in matching.matches for name in match.stored()}
+    return [name for name in names if identity(name) not in used]
+
+
+def _unfilled(matching: Matching, graph: Graph) -> list[WeightLeaf]:
+    """Returns the leaves that have no link, and the slices that lack one where others have."""
+    filled = {leaf for match in matching.matches for leaf in match.parts}
+    touched = {leaf.name for leaf in filled}
+    whole = [leaf for leaf in matching.leaves() if leaf.name not in touched]
+    return whole + [leaf for leaf in graph.leaves if leaf.name in touched and leaf not in filled]
+
+
+def _set_buffers_aside(matching: Matching, names: list[str]) -> None:
+    """A buffer that nothing took is a table that the Flax model computes, if the outputs agree."""
+    tensors = matching.tensors
+    trained = {tensors.identity(name) for name in tensors.parameters}
+    for name in names:
+        if tensors.identity(name) not in trained and "running_" not in name:
+            matching.constants[name] = ("a buffer", constant_by_value(tensors.read(name)))

@@ -1,0 +1,263 @@
+"""Runs the PyTorch module once, records its layers, and leaves it as it was."""
+
+import contextlib
+import dataclasses
+import inspect
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxckpt._errors import ConversionError
+from jaxckpt._loading.torch_objects import is_torch, to_numpy
+from jaxckpt.convert._by_running.activations import Activation
+from jaxckpt.convert._by_running.outputs import named_arrays
+from jaxckpt.convert._layers.source import SourceLayer
+from jaxckpt.convert._sources.target import ModelInputs
+from jaxckpt.convert._sources.tensors import SourceTensors, torch_submodules
+
+_MOST_CALLS = 32
+
+
+class RejectedSampleError(ConversionError):
+    """The PyTorch module cannot run on the sample in this form."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LayerCall:
+    """What a layer took and gave. `start` and `stop` are positions in the log of functions."""
+
+    input: Activation | None
+    output: Activation
+    start: int
+    stop: int
+
+
+@dataclasses.dataclass
+class TorchRecording:
+    """What one run of the module did.
+
+    Attributes:
+        calls: Those of each layer that is a module of its own.
+        order: For each tensor that took part, when it first did.
+        log: Each torch function that was called: its name, and its arguments other than tensors.
+    """
+
+    calls: dict[SourceLayer, list[LayerCall]] = dataclasses.field(default_factory=dict)
+    order: dict[str, int] = dataclasses.field(default_factory=dict)
+    log: list[tuple[str, str]] = dataclasses.field(default_factory=list)
+    outputs: dict[str, Activation] = dataclasses.field(default_factory=dict)
+    dtypes: set[str] = dataclasses.field(default_factory=set)
+    on_accelerator: bool = False
+
+
+def record(
+    tensors: SourceTensors, layers: Sequence[SourceLayer], call: ModelInputs
+) -> TorchRecording:
+    import torch
+
+    recording = TorchRecording()
+    state = tensors.module.state_dict(keep_vars=True)
+    names: dict[int, list[str]] = {}
+    for name, own in tensors.torch_names.items():
+        names.setdefault(id(state[own]), []).append(name)
+    with _left_as_found(tensors.module), contextlib.ExitStack() as stack:
+        if any("_orig_mod." in own for own in tensors.torch_names.values()):
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        watcher = _Watcher(recording)
+        for module, held in _modules_to_watch(tensors, layers):
+            stack.callback(module.register_forward_pre_hook(watcher.enter).remove)
+            hook = module.register_forward_hook(watcher.hook_for(held), with_kwargs=True)
+            stack.callback(hook.remove)
+        try:
+            with torch.no_grad(), _logging(recording, names, watcher):
+                outputs = tensors.module(*call.args, **call.kwargs)
+        except Exception as error:
+            arrays = named_arrays((call.args, call.kwargs))
+            shapes = ", ".join(str(list(array.shape)) for _, array in arrays)
+            raise RejectedSampleError(
+                f"The PyTorch module failed on a sample of shape {shapes} with "
+                f"{type(error).__name__}: {error}\nGive it its own input as torch_sample=."
+            ) from error
+    # TorchScript shows none of its calls, so its tensors are taken to run in their own order.
+    for module in filter(lambda m: is_torch(m, "jit.ScriptModule"), tensors.module.modules()):
+        for tensor in module.state_dict(keep_vars=True).values():
+            for name in names.get(id(tensor), ()):
+                recording.order.setdefault(name, len(recording.order))
+    for name, output in named_arrays(outputs):
+        recording.outputs[name] = _value(output)
+        recording.dtypes.add(str(output.dtype).removeprefix("torch."))
+        recording.on_accelerator |= is_torch(output, "Tensor") and output.device.type != "cpu"
+    if not recording.outputs or any(np.isnan(v.array).any() for v in recording.outputs.values()):
+        what = "NaN" if recording.outputs else "no tensor"
+        raise ConversionError(
+            f"The PyTorch module gives {what} for the sample, so it proves nothing."
+        )
+    return recording
+
+
+def _value(tensor: Any) -> Activation:
+    # A copy, since the next operation may work in place.
+    return Activation.of(
+        np.array(to_numpy(tensor) if is_torch(tensor, "Tensor") else tensor, order="C")
+    )
+
+
+@contextlib.contextmanager
+def _left_as_found(root: Any) -> Iterator[None]:
+    """Puts a module in evaluation mode, and afterwards undoes that and whatever a run changes."""
+    import torch
+
+    attributes = {module: dict(vars(module)) for module in root.modules()}
+    changeable = [
+        (module, name, tensor, tensor.detach().clone())
+        for module in attributes
+        for name, tensor in itertools.chain(
+            module.named_buffers(recurse=False),
+            # An embedding with `max_norm` rescales the rows that it reads.
+            module.named_parameters(recurse=False) if getattr(module, "max_norm", None) else (),
+        )
+    ]
+    try:
+        # Not `eval()`, which some modules override to merge or fold their weights.
+        for module in attributes:
+            module.training = False
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        with torch.no_grad():
+            for module, name, tensor, values in changeable:
+                if getattr(module, name) is not tensor:
+                    setattr(module, name, tensor)
+                if not torch.equal(tensor, values):
+                    tensor.copy_(values)
+        for module, saved in attributes.items():
+            module.training = saved.get("training", module.training)
+            for name in vars(module).keys() - saved.keys():
+                del vars(module)[name]
+            vars(module).update(saved)
+
+
+def _modules_to_watch(
+    tensors: SourceTensors, layers: Sequence[SourceLayer]
+) -> Iterator[tuple[Any, list[SourceLayer]]]:
+    """Yields each module that is exactly one layer, and each `MultiheadAttention`."""
+    inside: dict[str, list[SourceLayer]] = {}
+    for layer in layers:
+        parts = layer.module.split(".") if layer.module else []
+        for length in range(len(parts) + 1):
+            inside.setdefault(".".join(parts[:length]), []).append(layer)
+    seen = set()
+    for name, module in torch_submodules(tensors).items():
+        own = inside.get(name, [])
+        is_layer = len(own) == 1 and own[0].module == name and own[0].kind != "recurrent"
+        takes_hooks = module not in seen and not is_torch(module, "jit.ScriptModule")
+        if takes_hooks and (is_layer or is_torch(module, "nn.MultiheadAttention")):
+            seen.add(module)
+            yield module, own
+
+
+@dataclasses.dataclass
+class _Watcher:
+    """The hooks that record layers.
+
+    Attributes:
+        busy: Whether the torch functions now being called are ours, and not the model's.
+    """
+
+    recording: TorchRecording
+    busy: bool = False
+    starts: dict[Any, int] = dataclasses.field(default_factory=dict)
+
+    def enter(self, module: Any, args: Any) -> None:
+        if not self.busy:
+            self.starts[module] = len(self.recording.log)
+
+    def hook_for(self, layers: list[SourceLayer]) -> Any:
+        def hook(module: Any, args: Any, kwargs: Any, output: Any) -> None:
+            if self.busy:
+                return
+            self.busy = True
+            try:
+                if is_torch(module, "nn.MultiheadAttention"):
+                    self._add_attention(module, layers, args, kwargs, output)
+                else:
+                    self._add(module, layers[0], (args, kwargs), output)
+            finally:
+                self.busy = False
+
+        return hook
+
+    def _add(self, module: Any, layer: SourceLayer, inputs: Any, outputs: Any) -> None:
+        calls = self.recording.calls.setdefault(layer, [])
+        given, result = (next(named_arrays(x), (None, None))[1] for x in (inputs, outputs))
+        if result is not None and len(calls) < _MOST_CALLS and not result.is_nested:
+            taken = None if given is None else _value(given)
+            span = self.starts[module], len(self.recording.log)
+            calls.append(LayerCall(taken, _value(result), *span))
+
+    def _add_attention(
+        self, module: Any, layers: list[SourceLayer], args: Any, kwargs: Any, output: Any
+    ) -> None:
+        """Its projections are never called as modules, so their values are worked out here."""
+        import torch
+
+        given = inspect.signature(module.forward).bind(*args, **kwargs).arguments
+        if not {"query", "key", "value"} <= given.keys():
+            return
+        inputs, size = [given[name] for name in ("query", "key", "value")], module.embed_dim
+        for layer in layers:
+            last, bias = layer.origin.rpartition(".")[2], module.in_proj_bias
+            if last == "in_proj":
+                for x in {id(x): x for x in inputs}.values():
+                    self._add(
+                        module, layer, x, torch.nn.functional.linear(x, module.in_proj_weight, bias)
+                    )
+            elif last in ("q_proj", "k_proj", "v_proj"):
+                index, weight = "qkv".index(last[0]), getattr(module, f"{last}_weight")
+                bias = None if bias is None else bias[index * size :][:size]
+                self._add(
+                    module,
+                    layer,
+                    inputs[index],
+                    torch.nn.functional.linear(inputs[index], weight, bias),
+                )
+            elif last == "out_proj":
+                identity = {
+                    f"out_proj.{name}": torch.eye(size).to(t) if name == "weight" else t * 0
+                    for name, t in module.out_proj.named_parameters()
+                }
+                mixed = torch.func.functional_call(module, identity, args, kwargs)
+                self._add(module, layer, mixed, output)
+
+
+def _logging(recording: TorchRecording, names: dict[int, list[str]], watcher: _Watcher) -> Any:
+    """Returns a context that notes each torch function. It also turns off fused fast paths."""
+    import torch
+
+    def call(_: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if (
+            not watcher.busy
+            and isinstance(result, torch.Tensor | tuple)
+            and type(result) is not torch.Size
+        ):
+            given = [*args, *(kwargs or {}).values()]
+            for item in (
+                x for arg in given for x in (arg if type(arg) in (list, tuple) else [arg])
+            ):
+                for name in names.get(id(item), ()):
+                    recording.order.setdefault(name, len(recording.order))
+            plain = [repr(arg) for arg in args if _is_setting(arg)]
+            plain += [f"{key}={arg!r}" for key, arg in (kwargs or {}).items() if _is_setting(arg)]
+            recording.log.append((getattr(function, "__name__", ""), ", ".join(plain)))
+        return result
+
+    return type("Logging", (torch.overrides.TorchFunctionMode,), {"__torch_function__": call})()
+
+
+def _is_setting(value: Any) -> bool:
+    if type(value) in (tuple, list):
+        return all(map(_is_setting, value))
+    return isinstance(value, int | float | str) and value is not False

@@ -1,0 +1,52 @@
+"""The caller's sample in the forms that the PyTorch module might take."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxckpt._loading.torch_objects import is_torch, to_tensor
+from jaxckpt.convert._sources.target import ModelInputs
+from jaxckpt.convert._sources.tensors import SourceTensors
+
+
+def torch_calls(tensors: SourceTensors, sample: Any, torch_sample: Any) -> list[ModelInputs]:
+    """Returns the likeliest first. Each has its own copies, since a module may change its input."""
+    module = tensors.module
+    weights = [tensor for tensor in module.state_dict().values() if is_torch(tensor, "Tensor")]
+    dtype = next((tensor.dtype for tensor in weights if tensor.is_floating_point()), None)
+    given = ModelInputs.of(sample if torch_sample is None else torch_sample, module.forward)
+
+    def converted(value: Any) -> Any:
+        if is_torch(value, "Tensor"):
+            return value.detach().clone().to(weights[0].device)
+        if not isinstance(value, np.ndarray | jax.Array):
+            return value
+        tensor = to_tensor(np.asarray(value)).to(weights[0].device)
+        if tensor.is_floating_point():
+            return tensor.to(dtype)
+        return tensor.long() if value.dtype == np.int32 else tensor
+
+    calls = [given.map(converted)]
+    if torch_sample is not None:
+        return calls
+    if ranks := {x.ndim for x in jax.tree.leaves((calls[0].args, calls[0].kwargs)) if _is_image(x)}:
+        windows = [f.attributes for f in tensors.facts.values() if "conv" in (f.operation or "")]
+        is_likely = max(ranks) > 3 or any(len(w["kernel_size"]) + 2 in ranks for w in windows)
+        calls.insert(0 if is_likely else 1, given.map(converted).map(_channels_first))
+    if any(vars(submodule).get("batch_first") is False for submodule in module.modules()):
+        calls.append(given.map(converted).map(_time_first))
+    return calls
+
+
+def _is_image(value: Any) -> bool:
+    return is_torch(value, "Tensor") and value.ndim > 2 and str(value.dtype) != "torch.int64"
+
+
+def _channels_first(value: Any) -> Any:
+    return value.movedim(-1, 1).contiguous() if _is_image(value) else value
+
+
+def _time_first(value: Any) -> Any:
+    is_sequence = is_torch(value, "Tensor") and value.ndim > 1
+    return value.swapaxes(0, 1).contiguous() if is_sequence else value

@@ -1,0 +1,153 @@
+"""Runs the converted model as its user would, and accepts or refuses it."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from jaxckpt._errors import count, some
+from jaxckpt._loading.report import Report, add_path, path_of
+from jaxckpt.convert._by_running import diagnosis
+from jaxckpt.convert._by_running.match import RunResult
+from jaxckpt.convert._by_running.outputs import compare_outputs, named_arrays
+from jaxckpt.convert._by_running.search import LayerSearch
+from jaxckpt.convert._by_running.slots import Slot
+from jaxckpt.convert._layers.matching import Matching
+from jaxckpt.convert._plan.building import Outcome
+from jaxckpt.convert._sources.target import calling_flax, run_flax
+
+# Over this share of the default tolerance, an error with a known cause is no longer let pass.
+_NEGLIGIBLE = 0.1
+_NEVER_RAN = "the sample never ran it"
+
+
+@dataclasses.dataclass(frozen=True)
+class Validation:
+    """The error of the outputs if they were compared, and the reason to refuse or to warn."""
+
+    error: float | None = None
+    refusal: str | None = None
+    doubts: tuple[str, ...] = ()
+
+
+def validate(
+    matching: Matching,
+    evidence: RunResult,
+    outcome: Outcome,
+    values: Mapping[str, Any],
+    *,
+    by_tolerance_alone: bool,
+) -> Validation:
+    """Also adds to the report what is unverified, and what differs without consequence."""
+    target, search, report = matching.target, evidence.search, outcome.report
+    kept = target.concrete_values(target.leaves.keys() - values.keys())
+    with calling_flax():
+        outputs = dict(named_arrays(run_flax(target, {**kept, **values}, evidence.call)))
+    comparison = compare_outputs(outputs, evidence.recording.outputs)
+    error, divergences = comparison.error, search.divergences if search else []
+    has_cause = (divergences or outcome.differing) and not by_tolerance_alone
+    agrees = error is not None and error <= evidence.tolerance * (_NEGLIGIBLE if has_cause else 1)
+    if comparison.unpaired and error is not None:
+        report.assumptions.append(f"PyTorch has no output like {some(comparison.unpaired)}.")
+    _list_unverified(matching, evidence, report, agrees and comparison.is_whole)
+    doubts = _interchangeable(search) if search else []
+    if agrees and (comparison.is_whole or not divergences):
+        for divergence in divergences if search else ():
+            assert search is not None
+            where, cause = diagnosis.explain(search, divergence)
+            report.differences.append(f"{where} Likely cause: {cause}")
+            # Another shape is mostly another way to one result. Other values are a hidden fault.
+            if divergence.error < math.inf and not (
+                doubts or outcome.differing or by_tolerance_alone
+            ):
+                doubts.append(
+                    f"The outputs agree, but not all on the way. {report.differences[-1]}"
+                )
+        return Validation(error, doubts=tuple(doubts))
+    if search is not None and not divergences and _reach_the_outputs(search, kept):
+        report.assumptions.append("Some leaves were not loaded, so only layers were compared.")
+        return Validation(doubts=tuple(doubts))
+    if error is None:
+        ours, theirs = (
+            _shapes(outputs),
+            _shapes({k: v.array for k, v in evidence.recording.outputs.items()}),
+        )
+        start = f"The outputs differ in shape: {ours} in Flax, {theirs} in PyTorch."
+    else:
+        start = f"The Flax model's outputs differ from PyTorch's by {error:.2g} (relative L2)."
+    lines = [start, *_causes(evidence, outcome), "The attempt is this error's .conversion."]
+    return Validation(error, "\n".join(lines))
+
+
+def _shapes(outputs: Mapping[str, Any]) -> str:
+    return some([str(list(array.shape)) for array in outputs.values()]) or "no array"
+
+
+def _reach_the_outputs(search: LayerSearch, names: Iterable[str]) -> bool:
+    slots = search.slots.among(search.slots.ancestors)
+    leaves = (leaf for slot in slots for leaf in slot.layer.leaves.values())
+    return not {leaf.name for leaf in leaves if leaf.purpose != "other"}.isdisjoint(names)
+
+
+def _causes(evidence: RunResult, outcome: Outcome) -> list[str]:
+    search = evidence.search
+    if search is not None and search.divergences:
+        (where, cause), *later = (
+            diagnosis.explain(search, divergence) for divergence in search.divergences[:4]
+        )
+        lines = [f"First difference: {where}", f"Likely cause: {cause}"]
+        if later:
+            places = count(len(search.divergences) - 1, "later place")
+            lines.append(f"Given PyTorch's values, {places} would differ too:")
+        return lines + [f"  {where} Likely cause: {why.splitlines()[0]}" for where, why in later]
+    if outcome.differing:
+        return [f"Likely cause: {outcome.differing[0]}"]
+    if search is None:
+        return ["The Flax model cannot be traced, so its layers were matched by name alone."]
+    if unplaced := [
+        slot.layer.name for slot, c in search.assignment.chosen.items() if not c.option
+    ]:
+        return [f"Likely cause: {some(unplaced)}, for which the run found no tensors."]
+    return [
+        "Each layer agrees when it is given PyTorch's input, so rounding errors may be growing "
+        f"through the model. If so, pass a tolerance= above {evidence.tolerance:g}."
+    ]
+
+
+def _list_unverified(matching: Matching, evidence: RunResult, report: Report, agrees: bool) -> None:
+    search, ran = evidence.search, evidence.recording.order
+    reasons = dict.fromkeys(report.loaded, _NEVER_RAN)
+    if search is None:
+        for match in matching.matches:
+            for leaf in match.parts if match.source.stored()[0] in ran else ():
+                reasons.pop(leaf.name, None)
+    else:
+        doubts = {}
+        for slot in search.slots.ordered:
+            is_settled = search.is_settled(slot) or (agrees and slot.bit & search.slots.ancestors)
+            for leaf in slot.layer.leaves.values():
+                reasons.pop(leaf.name, None)
+                if slot in search.interchangeable:
+                    doubts[leaf.name] = "the sample cannot tell it from a sibling"
+                elif _gets_zeros(search, slot):
+                    doubts[leaf.name] = "its input was all zeros"
+                elif not is_settled:
+                    doubts[leaf.name] = "nothing that agrees depends on it"
+        reasons |= doubts
+    reasons = {name: reasons[name] for name in report.loaded if name in reasons}
+    idle = {path_of(name) for name in matching.tensors.nodes if name not in ran}
+    reasons |= dict.fromkeys(filter(idle.__contains__, report.unexpected), _NEVER_RAN)
+    for path, reason in reasons.items():
+        add_path(report, "unverified", path, reason)
+
+
+def _gets_zeros(search: LayerSearch, slot: Slot) -> bool:
+    inputs = [call.input for call in search.assignment.chosen[slot].calls if call and call.input]
+    return slot.layer.kind == "kernel" and any(value.rms == 0 for value in inputs)
+
+
+def _interchangeable(search: LayerSearch) -> list[str]:
+    names = [slot.layer.name for slot in search.slots.ordered if slot in search.interchangeable]
+    advice = "Use a random sample, with more than one token."
+    text = f"The sample cannot tell {some(names)} apart, so they were filled as they came. {advice}"
+    return [text] if names else []

@@ -1,0 +1,1 @@
+"""From JAX back to PyTorch."""

@@ -1,0 +1,60 @@
+"""The caller's `layouts`, together with `rename` and `skip`."""
+
+import dataclasses
+import re
+from collections.abc import Iterable, Mapping
+
+from jaxckpt._errors import CheckpointError, choices
+from jaxckpt._loading.rules import NameRules, component_regex, leaf_spellings, matches_any
+from jaxckpt._models.weights import WeightLeaf
+
+_LAYOUTS = {
+    "linear": "",
+    "in_out": "",
+    "conv": "",
+    "conv_transpose": "",
+    "transpose_kernel": "",
+    "flatten": r":[1-9]\d*",
+    "unflatten": r":[1-9]\d*",
+    "split": r":[^:,]+(,[^:,]+)+(:[1-9]\d*)?",
+    "join": r":[^:,]+(,[^:,]+)+(:[1-9]\d*)?",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class ConversionRules(NameRules):
+    layouts: list[tuple[re.Pattern[str], str, str]]
+
+    @staticmethod
+    def with_layouts(rules: NameRules, layouts: Mapping[str, str] | None) -> "ConversionRules":
+        if not isinstance(layouts, Mapping | None):
+            raise CheckpointError(f"layouts takes a dict from regex to layout, not {layouts!r}.")
+        parsed = [
+            (component_regex(pattern, "layouts"), *_layout(text))
+            for pattern, entries in (layouts or {}).items()
+            for text in str(entries).split()
+        ]
+        return ConversionRules(rules.renames, rules.skips, parsed)
+
+    def layouts_for(self, *names: str) -> dict[str, str]:
+        """Returns each kind of layout that is given for a layer, with its arguments."""
+        return {kind: rest for pattern, kind, rest in self.layouts if matches_any(pattern, names)}
+
+    def check_layouts(self, tensors: Iterable[str], leaves: Iterable[WeightLeaf]) -> None:
+        """Refuses an entry that matches nothing, since a typo there would change values."""
+        names = [spelling for name in tensors for spelling in (name, self.renamed(name))]
+        names += [name.removesuffix("_weight") for name in names]
+        names += [spelling for leaf in leaves for spelling in leaf_spellings(leaf)]
+        for pattern, kind, _ in self.layouts:
+            if not matches_any(pattern, names):
+                raise CheckpointError(f"layouts has an entry for {kind!r} that matches no layer.")
+
+
+def _layout(text: str) -> tuple[str, str]:
+    kind, _, rest = text.partition(":")
+    if kind not in _LAYOUTS:
+        raise CheckpointError(f"There is no layout {kind!r}. {choices(kind, _LAYOUTS)}")
+    if not re.fullmatch(kind + _LAYOUTS[kind], text):
+        example = {"": "", _LAYOUTS["flatten"]: ":16"}.get(_LAYOUTS[kind], ":query,key,value")
+        raise CheckpointError(f"The layout {text!r} is not of the form {kind + example!r}.")
+    return kind, rest

@@ -1,0 +1,217 @@
+"""The state of PyTorch's Adam, AdamW and SGD as optax's."""
+
+import dataclasses
+import os
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxckpt._checkpoint.functions import load
+from jaxckpt._errors import CheckpointError, ConversionError, some, warn
+from jaxckpt._loading.torch_objects import is_torch, to_numpy
+from jaxckpt._models.nnx import is_a as is_nnx
+from jaxckpt._models.weights import arrays_of, replaced
+from jaxckpt._tree.assemble import assemble
+from jaxckpt._tree.dtypes import HostArray
+from jaxckpt._tree.flatten import flatten
+from jaxckpt._tree.nodes import Array, Branch, Constant, Node, arrays, path_name
+from jaxckpt.convert._plan.applying import to_leaves
+from jaxckpt.convert._plan.optimizer_names import parameter_names
+from jaxckpt.convert._plan.plan import Plan
+
+_MOMENTS = {"mu": "exp_avg", "nu": "exp_avg_sq", "trace": "momentum_buffer"}
+_STATES = {"ScaleByAdamState": {"count", "mu", "nu"}, "TraceState": {"trace"}}
+_NOT_CARRIED = ("amsgrad", "dampening", "maximize")
+# Other optimizers use the same names for other quantities.
+_OTHER_OPTIMIZERS = ("alpha", "momentum_decay", "rho", "lr_decay", "etas", "d")
+_SUMMED = "PyTorch moves two biases where these are their sum, so they now learn at half the rate"
+_UNEVEN = "optax keeps one count of steps, so it takes the highest of PyTorch's"
+_UNTIED = "These are tied in PyTorch but not in Flax, so they will drift apart"
+
+
+def convert_optimizer_state(
+    plan: Plan,
+    parameters: Mapping[str, "weakref.ref[Any]"],
+    source: Any,
+    like: Any,
+    names: Sequence[str] | None,
+) -> Any:
+    if is_nnx(like, "Optimizer"):
+        from flax import nnx
+
+        graph, state = nnx.split(like)
+        return nnx.merge(graph, convert_optimizer_state(plan, parameters, source, state, names))
+    if names is None and is_torch(source, "optim.Optimizer"):
+        known = {id(reference()): name for name, reference in parameters.items()}
+        live = [id(p) for group in source.param_groups for p in group["params"]]
+        names = [known[p] for p in live] if known.keys() >= set(live) else None
+    saved = _state_dict(source)
+    _check_kind(saved)
+    state = {int(position): entry for position, entry in saved["state"].items()}
+    by_name = {
+        name: {key: _values(value) for key, value in state[position].items() if value is not None}
+        for position, name in parameter_names(plan, saved, names).items()
+        if position in state
+    }
+    root = flatten(like, "The optax state")
+    filler = _Filler(plan, by_name)
+    nodes = filler.fill(root)
+    filler.check()
+    return assemble(replaced(root, nodes), {})
+
+
+def _state_dict(source: Any) -> Mapping[str, Any]:
+    if is_torch(source, "optim.Optimizer"):
+        source = source.state_dict()
+    elif isinstance(source, str | os.PathLike):
+        source = load(source)
+    found, pending = [], [source]
+    for item in pending:
+        if isinstance(item, Mapping) and {"state", "param_groups"} <= item.keys():
+            found.append(item)
+        elif isinstance(item, Mapping | list):
+            pending += item.values() if isinstance(item, Mapping) else item
+    if len(found) != 1:
+        raise CheckpointError(
+            f"Expected the state of one PyTorch optimizer, and found {len(found)}. It is a dict "
+            'with the keys "state" and "param_groups".'
+        )
+    return found[0]
+
+
+def _values(value: Any) -> HostArray:
+    return to_numpy(value) if is_torch(value, "Tensor") else np.asarray(value)
+
+
+def _check_kind(saved: Mapping[str, Any]) -> None:
+    for group in saved["param_groups"]:
+        for option in _NOT_CARRIED:
+            if group.get(option):
+                raise ConversionError(f"The optimizer uses {option}, which does not carry over.")
+    held = {key for entry in saved["state"].values() for key in entry}
+    options = {key for group in saved["param_groups"] for key in group}
+    if held - {"step", *_MOMENTS.values()} or options.intersection(_OTHER_OPTIMIZERS):
+        raise ConversionError(
+            f"Only Adam, AdamW and SGD convert. This optimizer's state holds {some(sorted(held))}."
+        )
+
+
+@dataclasses.dataclass
+class _Filler:
+    """Fills an optax state, and collects what the caller should be warned of.
+
+    Attributes:
+        state: For each parameter, PyTorch's entries.
+        filled: The keys of those that have found a place.
+    """
+
+    plan: Plan
+    state: dict[str, dict[str, HostArray]]
+    filled: set[str] = dataclasses.field(default_factory=set)
+    doubts: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name, spec in self.plan.tensors.items():
+            for first, second in ((name, spec.tied_to), (spec.tied_to, name)):
+                if first and second in self.state:
+                    self.state.setdefault(first, self.state[second])
+        self._steps = {int(entry["step"]) for entry in self.state.values() if "step" in entry}
+        # An optimizer may have been given the parameters alone, or all the variables.
+        self._leaves = {
+            path_name(path): name
+            for start in (1, 0)
+            for name, recipe in self.plan.recipes.items()
+            if (path := recipe.path[start:])
+            and (not start or self.plan.form in ("variables", "pair"))
+            if recipe.trainable or not start
+        }
+
+    def fill(self, node: Node, is_root: bool = True) -> dict[Array, Node]:
+        if not isinstance(node, Branch):
+            return {}
+        # NNX keeps no classes, so there the fields must tell.
+        has_moments = node.children.keys() in _STATES.values()
+        name = (node.details or {}).get("name") if node.kind == "namedtuple" else None
+        if name and name not in _STATES and node.children.keys() & _MOMENTS.keys():
+            raise ConversionError(f"The optax state has a {name}. Only Adam and momentum convert.")
+        nodes: dict[Array, Node] = {}
+        for key, child in node.children.items():
+            is_counter = key == "count" or (key == "step" and is_root)
+            if has_moments and key in _MOMENTS:
+                nodes |= self._moment(_MOMENTS[str(key)], child)
+            elif is_counter and all("int" in array.dtype for array in arrays(child)):
+                nodes |= self._count(child)
+            else:
+                nodes |= self.fill(child, is_root=False)
+        return nodes
+
+    def _count(self, node: Node) -> dict[Array, Node]:
+        if not self._steps:
+            self.doubts["PyTorch's SGD counts no steps, so any schedule starts over"] = []
+            return {}
+        return {
+            array: Constant(
+                assemble(array, {array: np.full(array.shape, max(self._steps), array.stored_dtype)})
+            )
+            for _, array, _ in arrays_of(node)
+        }
+
+    def _moment(self, key: str, tree: Node) -> dict[Array, Node]:
+        if not any(key in entry for entry in self.state.values()):
+            held = sorted({key for entry in self.state.values() for key in entry}) or ["nothing"]
+            raise ConversionError(
+                f"The optax state needs {key}, and PyTorch's holds {some(held)}. Is it the same "
+                "optimizer, and has it taken a step?"
+            )
+        templates, recipes = {}, {}
+        for path, array, _ in arrays_of(tree):
+            name = self._leaves.get(path_name(path))
+            if name is None:
+                if not any(kept.endswith(path_name(path)) for kept in self.plan.kept):
+                    raise ConversionError(
+                        f"The optax state has {path_name(path)}, which the model lacks."
+                    )
+                continue
+            recipe = self.plan.recipes[name]
+            if array.shape != recipe.shape:
+                raise ConversionError(
+                    f"The optax state has another shape than the model at {name}."
+                )
+            if folded := [tensor for tensor in recipe.tensors() if tensor in self.plan.folded]:
+                raise ConversionError(
+                    f"{folded[0]} was folded from weight_norm's two tensors, whose moments cannot "
+                    "be. Use Flax's WeightNorm in the target."
+                )
+            added = [part for part in recipe.parts if part.mode == "add"]
+            if added:
+                self.doubts.setdefault(_SUMMED, []).append(name)
+            parts = [dataclasses.replace(p, offset=0) for p in recipe.parts if p not in added]
+            templates[name], recipes[name] = array, dataclasses.replace(recipe, parts=tuple(parts))
+            self.filled.add(key)
+
+        def read(name: str) -> HostArray:
+            # A parameter that has had no gradient has no entry.
+            entry = self.state.get(name, {})
+            return entry[key] if key in entry else np.zeros(self.plan.shape_of(name), np.float32)
+
+        plan = dataclasses.replace(self.plan, recipes=recipes, zeros=())
+        values = to_leaves(plan, read, templates, borrowed=True)
+        return {templates[name]: Constant(value) for name, value in values.items()}
+
+    def check(self) -> None:
+        held = {key for entry in self.state.values() for key in entry} - {"step"}
+        if lost := sorted(held - self.filled):
+            raise ConversionError(
+                f"The optax state has no place for {some(lost)}. Is it the same optimizer?"
+            )
+        if len(self._steps) > 1:
+            self.doubts[_UNEVEN] = [str(steps) for steps in sorted(self._steps)]
+        used = self.plan.used()
+        if untied := [
+            name for name, spec in self.plan.tensors.items() if spec.tied_to and name in used
+        ]:
+            self.doubts[_UNTIED] = untied
+        for doubt, names in self.doubts.items():
+            warn(f"{doubt}: {some([*dict.fromkeys(names)])}." if names else f"{doubt}.")

@@ -1,0 +1,103 @@
+"""Finds the state dict within a PyTorch file."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from jaxckpt._errors import CheckpointError, NotFoundError, columns, count
+from jaxckpt._formats.files import ReadOptions
+from jaxckpt._formats.source import Source, Unreadable, refuse_unreadable
+from jaxckpt._loading.state_dict import LazyTensors, descend, unwrapped
+from jaxckpt._run.opening import with_source
+from jaxckpt._storage.location import PathLike
+from jaxckpt._tree.dtypes import HostArray
+from jaxckpt._tree.nodes import Array, Branch, Constant, Node, Path, arrays
+
+_NOT_WEIGHTS = re.compile(
+    r"(^|_)(optim\w*|opt|sched\w*|scaler|amp|rng|random|callbacks|loops|metrics?|history|results?"
+    r"|hyper_parameters|hparams|args|cfg|config|meta|loss|criterion)($|_)",
+    re.IGNORECASE,
+)
+_PART_OF_A_STATE_DICT = ("_extra_state", "_packed_params")
+
+
+def read_torch(source: PathLike, *, key: str | None = None) -> Mapping[str, HostArray]:
+    """Returns PyTorch weights by name, as NumPy arrays that are read when they are looked up.
+
+    It needs no torch, and runs none of the file's code. The prefixes that DataParallel and
+    `torch.compile` add are removed.
+
+    Args:
+        source: A PyTorch or safetensors file, a Hugging Face folder, or `hf://org/name`.
+        key: Where in the file the weights are, such as `"ema"` or `"state_dict.backbone"`. It is
+            needed only if the file has several sets.
+    """
+    return with_source(
+        source, lambda found: find_weights(found, key), ReadOptions(placeholders=True)
+    )
+
+
+def find_weights(source: Source, key: str | None) -> LazyTensors:
+    if not source.by_array:
+        raise CheckpointError(f"{source.label} is a jaxckpt save. Read it with jaxckpt.load.")
+    start = source.root if key is None else descend(source.root, key, source.label)
+    candidates = _likeliest(dict(_state_dicts(start, () if key is None else (key,))))
+    if not candidates:
+        where = source.label if key is None else f"{key} in {source.label}"
+        raise NotFoundError(
+            f"{where} holds no dict of tensors. jaxckpt.load gives all that it has."
+        )
+    if len(candidates) > 1:
+        rows = [
+            (f'key="{".".join(map(str, path))}"', count(len(arrays(branch)), "tensor"))
+            for path, branch in candidates.items()
+        ]
+        raise CheckpointError(
+            f"{source.label} has several sets of weights. Pick one:\n{columns(rows)}"
+        )
+    (branch,) = candidates.values()
+    refuse_unreadable(branch, source.label)
+    tensors = {str(name): node for name, node in branch.children.items() if isinstance(node, Array)}
+    return LazyTensors(
+        source.label, dict(zip(unwrapped(list(tensors)), tensors.values(), strict=True))
+    )
+
+
+def _is_tensor(node: Node) -> bool:
+    return isinstance(node, Array) or (
+        isinstance(node, Constant) and isinstance(node.value, Unreadable)
+    )
+
+
+def _state_dicts(node: Node, path: Path) -> Iterator[tuple[Path, Branch]]:
+    """Yields each mapping that holds tensors by name, and no further such mapping."""
+    if not isinstance(node, Branch) or {"state", "param_groups"} <= node.children.keys():
+        return
+    nested = [
+        found
+        for key, child in node.children.items()
+        if not str(key).endswith(_PART_OF_A_STATE_DICT)
+        for found in _state_dicts(child, (*path, key))
+    ]
+    yield from nested
+    own = [
+        key for key, child in node.children.items() if isinstance(key, str) and _is_tensor(child)
+    ]
+    dotted = any("." in key for key in own)
+    if own and (dotted or all(_is_side_matter(at[len(path) :]) for at, _ in nested)):
+        yield path, node
+
+
+def _is_side_matter(path: Path) -> bool:
+    return any(_NOT_WEIGHTS.search(str(key)) for key in path)
+
+
+def _likeliest(candidates: dict[Path, Branch]) -> dict[Path, Branch]:
+    """Drops the sets that are only scalars, then those named for something else, if any is left."""
+    shaped = {
+        path: branch
+        for path, branch in candidates.items()
+        if any(
+            _is_tensor(node) and getattr(node, "shape", True) for node in branch.children.values()
+        )
+    } or candidates
+    return {path: branch for path, branch in shaped.items() if not _is_side_matter(path)} or shaped

@@ -1,0 +1,1 @@
+"""Invertible transforms between the layouts of PyTorch and JAX."""
