@@ -1,38 +1,20 @@
-"""The `jaxckpt` command. Each subcommand is a module with `USAGE`, `define_flags` and `run`."""
+"""The `jaxckpt` command: parses the command line, runs a subcommand and reports its errors."""
 
 import io
 import itertools
 import os
+import pkgutil
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 from absl import flags
 
-from jaxckpt._cli import (
-    check_resume,
-    convert,
-    diff,
-    evaluate,
-    export,
-    ls,
-    one_save,
-    prune,
-    show,
-    verify,
-)
-from jaxckpt._cli.output import UsageError, complain
+from jaxckpt import __version__
+from jaxckpt._cli.commands import SUBCOMMANDS, Subcommand
+from jaxckpt._cli.output import UsageError, print_error
 from jaxckpt._errors import CheckpointError, choices
 
-_COMMANDS: dict[str, Any] = {
-    module.USAGE.split()[0]: module
-    for module in (
-        *(ls, show, verify, diff, export, prune),
-        *one_save.COMMANDS,
-        *(check_resume, convert, evaluate),
-    )
-}
 _FAILURE, _MISUSE, _INTERRUPTED = 1, 2, 130
 
 
@@ -41,52 +23,65 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A pipe's encoding, such as cp1252 on Windows, may lack characters that a save's names use.
         sys.stdout.reconfigure(errors="backslashreplace")
-    with warnings.catch_warnings():
-        warnings.simplefilter("always", UserWarning)
-        warnings.showwarning = lambda message, *_: complain(f"warning: {message}")
-        try:
-            return _run(list(sys.argv[1:] if argv is None else argv))
-        except (UsageError, flags.Error) as error:
-            complain(f"{error}\nSee jaxckpt --help.")
-            return _MISUSE
-        except BrokenPipeError:
-            # The reader, such as `head`, has had enough. Python would complain again on exit.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            return _FAILURE
-        except (CheckpointError, OSError, MemoryError) as error:
-            complain(str(error).replace("trusted=True", "--trusted") or "out of memory")
-            return _FAILURE
-        except KeyboardInterrupt:
-            return _INTERRUPTED
+    try:
+        return _run(list(sys.argv[1:] if argv is None else argv))
+    except (UsageError, flags.Error) as error:
+        print_error(f"{error}\nSee jaxckpt --help.")
+        return _MISUSE
+    except BrokenPipeError:
+        # The reader, such as `head`, has closed the pipe. Python's flush at exit would fail too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _FAILURE
+    except (CheckpointError, OSError, MemoryError) as error:
+        print_error(str(error).replace("trusted=True", "--trusted") or "out of memory")
+        return _FAILURE
+    except KeyboardInterrupt:
+        return _INTERRUPTED
 
 
 def _run(arguments: list[str]) -> int:
-    # What follows `--` is no flag of ours, and may be another program's command line.
+    # The arguments after `--` may be another program's command line, with its own --help.
     own = list(itertools.takewhile(lambda word: word != "--", arguments))
     words = [word for word in own if not word.startswith("-")]
-    wants_help = bool({"-h", "--help"} & set(own))
+    wants_help = "-h" in own or "--help" in own
+    if not words and "--version" in own:
+        print(f"jaxckpt {__version__}")
+        return 0
     if not words or words == ["help"]:
         print(_overview())
         return 0 if wants_help or words else _MISUSE
-    if words[0] not in _COMMANDS:
-        raise UsageError(f"There is no command {words[0]!r}. {choices(words[0], _COMMANDS)}")
-    command = _COMMANDS[words[0]]
-    # Its own set of flags, so that none is added to a program that imports this.
-    values = flags.FlagValues()
-    flags.DEFINE_bool("json", False, "Print JSON, for scripts.", flag_values=values)
-    flags.DEFINE_bool("trusted", False, "Let a pickle run its code.", flag_values=values)
-    command.define_flags(values)
+    if words[0] not in SUBCOMMANDS:
+        raise UsageError(f"There is no command {words[0]!r}. {choices(words[0], SUBCOMMANDS)}")
     if wants_help:
-        lines = [f"  --{name:<12} {values[name].help}" for name in values if "-" not in name]
-        print(f"usage: jaxckpt {command.USAGE}\n\n{command.__doc__.strip()}\n", *lines, sep="\n")
+        print(_help(SUBCOMMANDS[words[0]]))
         return 0
-    paths = values(["jaxckpt", *arguments])[2:]
-    wanted = command.USAGE.split()[1:]
-    if len(paths) < len(wanted) or (len(paths) > len(wanted) and "..." not in command.USAGE):
-        raise UsageError(f"usage: jaxckpt {command.USAGE}")
-    return int(command.run(values, *paths))
+    return _run_subcommand(SUBCOMMANDS[words[0]], arguments)
+
+
+def _run_subcommand(subcommand: Subcommand, arguments: list[str]) -> int:
+    values = subcommand.define_flags()
+    positional = values(["jaxckpt", *arguments])[2:]
+    missing = len(subcommand.usage.split()[1:]) - len(positional)
+    if missing > 0 or (missing < 0 and "..." not in subcommand.usage):
+        raise UsageError(f"usage: jaxckpt {subcommand.usage}")
+    function = pkgutil.resolve_name(f"{__name__}.{subcommand.function}")
+    with warnings.catch_warnings(action="always", category=UserWarning):
+        warnings.showwarning = lambda message, *_: print_error(f"warning: {message}")
+        return int(function(values, *positional))
 
 
 def _overview() -> str:
-    lines = [f"  {c.USAGE:<24} {c.__doc__.splitlines()[0]}" for c in _COMMANDS.values()]
-    return "\n".join(["usage: jaxckpt COMMAND [flags]\n", *lines, "\nEach has its own --help."])
+    rows = "\n".join(f"  {each.usage:<24} {each.summary}" for each in SUBCOMMANDS.values())
+    return (
+        f"usage: jaxckpt COMMAND [flags]\n\n{rows}\n\n"
+        "jaxckpt COMMAND --help lists a command's flags. jaxckpt --version prints the version."
+    )
+
+
+def _help(subcommand: Subcommand) -> str:
+    values = subcommand.define_flags()
+    # A name with a hyphen is an alias. absl adds a second line to the help of a repeatable flag.
+    texts = {name: str(values[name].help).partition(";\n")[0] for name in values if "-" not in name}
+    rows = "\n".join(f"  --{name:<13} {text}" for name, text in texts.items())
+    parts = [f"usage: jaxckpt {subcommand.usage}", subcommand.summary, subcommand.details, rows]
+    return "\n\n".join(part for part in parts if part)

@@ -1,8 +1,4 @@
-"""Converts PyTorch weights, and writes a run that Checkpoint.restore opens.
-
-The target's shape comes from --model, --like or --mapping. With --model, --torch_model and
---sample, both models are run and their outputs compared.
-"""
+"""`jaxckpt convert`: converts PyTorch weights into a new run."""
 
 import ast
 import dataclasses
@@ -20,53 +16,29 @@ from absl import flags
 from jaxckpt._checkpoint.checkpoint import Checkpoint
 from jaxckpt._checkpoint.functions import load
 from jaxckpt._checkpoint.state import State
-from jaxckpt._cli.export import empty_folder
-from jaxckpt._cli.output import UsageError, print_json, say, working
+from jaxckpt._cli.export import require_empty
+from jaxckpt._cli.output import UsageError, busy_bar, print_json, print_line
 from jaxckpt._errors import CheckpointError, ConversionError
 from jaxckpt._formats.files import ReadOptions
 from jaxckpt._run.opening import with_source
 from jaxckpt._storage.locating import locate
 from jaxckpt.convert import Conversion, fill_module, from_torch, training_fields
 
-USAGE = "convert SOURCE TARGET"
-
-_OPTIONS = {
-    "model": "FILE.py:NAME or MODULE:NAME of a from_torch target, or of a function that makes one.",
-    "like": "A checkpoint of the Flax model, in place of --model.",
-    "mapping": "A mapping from --save_mapping, in place of matching anew.",
-    "torch_model": "The PyTorch module, named as for --model. SOURCE is loaded into it.",
-    "sample": "A file with the model's input: an .npy, or an .npz of several.",
-    "torch_sample": "The same for the PyTorch module, if it differs.",
-    "call_kwargs": "More arguments for the Flax model: \"{'train': False}\".",
-    "key": "Where in SOURCE the weights are.",
-    "save_mapping": "A file to write the mapping to.",
+# For each flag that takes pairs: a regex for the `=` between the two sides, and the accepted forms.
+_PAIR_FLAGS = {
+    "rename": ("=(?!.*=)", "REGEX=NEW, or the list that an error printed"),
+    "layouts": (r"=(?=[a-z_]+(?:[: ]|$))", "REGEX=LAYOUT, or the dict that an error printed"),
+    "tied": ("=", "ABSENT=PRESENT, which are two names of one tensor"),
 }
-# Each rule, what separates its two sides, and its help.
-_RULES = {
-    "rename": ("=(?!.*=)", "REGEX=NEW, or the list that an error printed."),
-    "skip": (None, "A regex for layers to leave out."),
-    "layouts": (r"=(?=[a-z_]+(?:[: ]|$))", "REGEX=LAYOUT, or the dict that an error printed."),
-    "tied": ("=", "ABSENT=PRESENT: two names of one tensor."),
-}
-
-
-def define_flags(values: flags.FlagValues) -> None:
-    for name, text in _OPTIONS.items():
-        flags.DEFINE_string(name, None, text, flag_values=values)
-    for name, (_, text) in _RULES.items():
-        flags.DEFINE_multi_string(name, [], f"{text} Repeatable.", flag_values=values)
-    flags.DEFINE_bool("strict", True, "--nostrict allows leftovers.", flag_values=values)
-    flags.DEFINE_float("tolerance", None, "The largest error to accept.", flag_values=values)
-    flags.DEFINE_enum("format", "pickle", ["pickle", "orbax"], "The backend.", flag_values=values)
 
 
 def run(values: flags.FlagValues, source_path: str, target_path: str) -> int:
     _check_flags(values)
-    folder = empty_folder(locate(target_path))
-    target = _named(values.model) if values.model else values.like and _like(values)
-    with working("Converting"):
+    folder = require_empty(locate(target_path))
+    target = _import_object(values.model) if values.model else values.like and _weights_like(values)
+    with busy_bar("Converting"):
         if values.mapping:
-            conversion = Conversion.load(values.mapping, target, **_inputs(values))
+            conversion = Conversion.load(values.mapping, target, **_model_inputs(values))
             weights = conversion.apply(source_path, key=values.key)
         else:
             conversion = _convert(source_path, target, values)
@@ -74,17 +46,17 @@ def run(values: flags.FlagValues, source_path: str, target_path: str) -> int:
     if values.save_mapping:
         conversion.save(values.save_mapping)
     fields = training_fields(conversion, weights)
-    with working("Writing"):
+    with busy_bar("Writing"):
         Checkpoint(folder.path, backend=values.format).save(State(*fields, epoch=0))
     if values.json:
         report = dataclasses.asdict(conversion.report)
         print_json({"path": folder.path, "error": conversion.error, **report})
         return 0
     for line in str(conversion.report).splitlines():
-        say(line)
+        print_line(line)
     error = conversion.error
     check = "were not compared" if error is None else f"have a relative error of {error:.2g}"
-    say(f"Wrote {folder}. The outputs {check}.")
+    print_line(f"Wrote {folder}. The outputs {check}.")
     return 0
 
 
@@ -93,18 +65,20 @@ def _check_flags(values: flags.FlagValues) -> None:
         raise UsageError("Describe the Flax model with one of --model and --like, or --mapping.")
     if values.torch_model and not (values.model and values.sample):
         raise UsageError("--torch_model needs --model and --sample, to compare the outputs.")
-    matching = [name for name in ("torch_model", *_RULES) if values[name].value]
-    if values.mapping and matching:
-        raise UsageError(f"--mapping is applied as it is, so --{matching[0]} would do nothing.")
+    for name in ("torch_model", "rename", "skip", "layouts", "tied"):
+        if values.mapping and values[name].value:
+            raise UsageError(f"--mapping is applied unchanged, so --{name} would do nothing.")
 
 
 def _convert(path: str, target: Any, values: flags.FlagValues) -> Conversion:
-    module = values.torch_model and fill_module(_named(values.torch_model), path, values.key)
+    module = values.torch_model and fill_module(
+        _import_object(values.torch_model), path, values.key
+    )
     return from_torch(
         module if values.torch_model else path,
         target,
-        **_inputs(values),
-        torch_sample=_sample(values.torch_sample),
+        **_model_inputs(values),
+        torch_sample=_read_sample(values.torch_sample),
         key=None if values.torch_model else values.key,
         rename=_pairs(values, "rename"),
         skip=values.skip,
@@ -115,16 +89,17 @@ def _convert(path: str, target: Any, values: flags.FlagValues) -> Conversion:
     )
 
 
-def _inputs(values: flags.FlagValues) -> dict[str, Any]:
+def _model_inputs(values: flags.FlagValues) -> dict[str, Any]:
     call_kwargs = _literal(values.call_kwargs or "{}")
     if not isinstance(call_kwargs, dict):
         raise UsageError("--call_kwargs takes a Python dict, such as \"{'train': False}\".")
-    return {"sample": _sample(values.sample), "call_kwargs": call_kwargs}
+    return {"sample": _read_sample(values.sample), "call_kwargs": call_kwargs}
 
 
-def _sample(path: str | None) -> Any:
-    """`numpy.savez` names the arrays that it is given by position `arr_0`, `arr_1` and so on."""
+def _read_sample(path: str | None) -> Any:
+    """Returns the model input in a file, or a tuple of them if `numpy.savez` got several."""
     found = None if path is None else load(path)
+    # `numpy.savez` names its positional arguments `arr_0`, `arr_1` and so on.
     if isinstance(found, Mapping) and all(str(name).startswith("arr_") for name in found):
         return tuple(found.values())
     return found
@@ -138,24 +113,28 @@ def _literal(text: str) -> Any:
 
 
 def _pairs(values: flags.FlagValues, name: str) -> list[Any]:
+    """Parses each use of a flag: one `A=B`, or a Python list or dict of pairs."""
+    separator, forms = _PAIR_FLAGS[name]
     pairs: list[Any] = []
     for text in values[name].value:
-        if isinstance(given := _literal(text), list | dict):
-            pairs += given.items() if isinstance(given, dict) else given
-        elif len(pair := re.split(str(_RULES[name][0]), text, maxsplit=1)) == 2:
-            pairs.append(pair)
+        literal, sides = _literal(text), re.split(separator, text, maxsplit=1)
+        if isinstance(literal, list | dict):
+            pairs += literal.items() if isinstance(literal, dict) else literal
+        elif len(sides) == 2:
+            pairs.append(sides)
         else:
-            raise UsageError(f"--{name} takes {_RULES[name][1]} It got {text!r}.")
+            raise UsageError(f"--{name} takes {forms}. It got {text!r}.")
     return pairs
 
 
-def _named(reference: str) -> Any:
-    """Runs the caller's own code for the object that `reference` names."""
+def _import_object(reference: str) -> Any:
+    """Runs the user's file or module, and returns the named object, called if it is a factory."""
     place, _, name = reference.rpartition(":")
     if not place or not name.isidentifier():
         raise UsageError(f"{reference!r} is not of the form FILE.py:NAME or MODULE:NAME.")
     is_file = place.endswith(".py")
-    sys.path.insert(0, folder := locate(place).parent.path if is_file else os.getcwd())
+    folder = locate(place).parent.path if is_file else os.getcwd()
+    sys.path.insert(0, folder)
     try:
         path = locate(place).path
         found = (runpy.run_path(path) if is_file else vars(importlib.import_module(place)))[name]
@@ -166,7 +145,8 @@ def _named(reference: str) -> Any:
         sys.path.remove(folder)
 
 
-def _like(values: flags.FlagValues) -> Any:
+def _weights_like(values: flags.FlagValues) -> Any:
+    """Returns the weights in the checkpoint `--like`, as a target for `from_torch`."""
     options = ReadOptions(values.trusted)
     tree, is_state = with_source(values.like, lambda found: (found.load(), found.is_state), options)
     if not is_state:

@@ -1,4 +1,4 @@
-"""Compares two checkpoints by structure and value. Exits with 1 if they differ."""
+"""`jaxckpt diff`: compares the structure and values of two checkpoints."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import numpy as np
 from absl import flags
 
 from jaxckpt._cli import reading
-from jaxckpt._cli.output import print_json, print_table, say, track
+from jaxckpt._cli.output import print_json, print_line, print_table, track
 from jaxckpt._display import number_text
 from jaxckpt._errors import count
 from jaxckpt._formats.files import ReadOptions
@@ -17,12 +17,7 @@ from jaxckpt._tree.dtypes import HostArray
 from jaxckpt._tree.fit import Fitting, Mismatch
 from jaxckpt._tree.nodes import Array, Constant, Node, Path, leaves, path_name, type_name
 
-USAGE = "diff FIRST SECOND"
 _Leaf = Array | Constant
-
-
-def define_flags(values: flags.FlagValues) -> None:
-    pass
 
 
 def run(values: flags.FlagValues, first_path: str, second_path: str) -> int:
@@ -31,7 +26,7 @@ def run(values: flags.FlagValues, first_path: str, second_path: str) -> int:
         for path in (first_path, second_path)
     )
     differences, pairs = _aligned(first.root, second.root)
-    # A loose fit can give flat keys or lists the other tree's form, but only one way round.
+    # A loose fit reshapes flat keys and lists in its first tree only, so try both orders.
     reverse, swapped = _aligned(second.root, first.root)
     if len(reverse) < len(differences):
         differences = [dataclasses.replace(d, saved=d.wanted, wanted=d.saved) for d in reverse]
@@ -49,7 +44,7 @@ def run(values: flags.FlagValues, first_path: str, second_path: str) -> int:
 
 
 def _aligned(first: Node, second: Node) -> tuple[list[Mismatch], list[tuple[Path, _Leaf, _Leaf]]]:
-    """Returns where two trees differ in form, and the leaves that they have at the same path."""
+    """Returns the structural differences of two trees, and their pairs of leaves by path."""
     fitting, theirs = Fitting(loose=True), dict(leaves(second))
     ours = leaves(fitting.fit(first, second))
     return fitting.differences, [
@@ -74,7 +69,7 @@ def _change(
     read_a: Callable[[Array], HostArray],
     read_b: Callable[[Array], HostArray],
 ) -> dict[str, Any] | None:
-    """Returns how many values differ and by how much at most, or None. NaN equals NaN."""
+    """Returns how many elements differ and the largest difference, or None if none differs."""
     if isinstance(a, Constant) and isinstance(b, Constant):
         plain = isinstance(a.value, int | float | str | bytes | set)
         equal = (plain and a.value == b.value) or repr(a.value) == repr(b.value)
@@ -89,6 +84,7 @@ def _change(
     exact = x.dtype.kind in "iu" and y.dtype.kind in "iu"
     split = reading.chunks if exact else reading.wide_chunks
     for u, v in zip(split(x), split(y), strict=True):
+        # Two NaNs count as equal.
         differs = (u != v) & ~((u != u) & (v != v))
         if differs.any():
             u, v = (w[differs].astype(np.longdouble if exact else w.dtype) for w in (u, v))
@@ -100,8 +96,8 @@ def _report(rows: list[dict[str, Any]], same: int, *, as_json: bool) -> None:
     if as_json:
         print_json({"identical": not rows, "same": same, "differences": rows})
     elif not rows:
-        say(f"Identical: {count(same, 'value')}.")
+        print_line(f"Identical: {count(same, 'value')}.")
     else:
         cells = ([number_text(cell) for cell in row.values()] for row in rows)
         print_table(list(rows[0]), cells, numeric=["changed", "max_abs"])
-        say(f"{count(len(rows), 'difference')}; {same:,} the same.")
+        print_line(f"{count(len(rows), 'difference')}; {same:,} the same.")

@@ -1,7 +1,4 @@
-"""Writes any checkpoint again as pickles, Orbax or safetensors.
-
-A whole training state stays a run that Checkpoint resumes from, unless it goes to safetensors.
-"""
+"""`jaxckpt export`: copies a checkpoint to another format."""
 
 import dataclasses
 from collections.abc import Callable
@@ -15,7 +12,7 @@ from jaxckpt._checkpoint import functions
 from jaxckpt._checkpoint.checkpoint import Checkpoint
 from jaxckpt._checkpoint.state import State
 from jaxckpt._cli import reading
-from jaxckpt._cli.output import UsageError, complain, print_json, say, track, working
+from jaxckpt._cli.output import UsageError, busy_bar, print_error, print_json, print_line, track
 from jaxckpt._display import size_text
 from jaxckpt._errors import CheckpointError, count
 from jaxckpt._formats.source import Source
@@ -26,21 +23,6 @@ from jaxckpt._tree.dtypes import HostArray, converted, dtype_from_name
 from jaxckpt._tree.nodes import Array, Branch, Constant, Node, Path, arrays, leaves, path_name
 from jaxckpt._tree.placing import Placing
 from jaxckpt._tree.selection import Selection
-
-USAGE = "export SOURCE TARGET"
-
-
-def define_flags(values: flags.FlagValues) -> None:
-    flags.DEFINE_enum(
-        "format",
-        None,
-        ["pickle", "orbax", "safetensors"],
-        "By default, safetensors for that suffix, else pickle.",
-        flag_values=values,
-    )
-    flags.DEFINE_list("fields", None, "The parts to keep: params,extras/ema.", flag_values=values)
-    flags.DEFINE_string("cast", None, "A dtype for the floating arrays.", flag_values=values)
-    reading.define_step(values)
 
 
 def run(values: flags.FlagValues, source_path: str, target_path: str) -> int:
@@ -58,31 +40,35 @@ def run(values: flags.FlagValues, source_path: str, target_path: str) -> int:
         return source, *_values(root, reader, dtype)
 
     source, tree, written = reading.with_chosen_source(source_path, values, read)
-    with working("Writing"):
+    with busy_bar("Writing"):
         if form == "safetensors":
             functions.export_safetensors(target, tree)
         elif not source.is_state or values.fields:
             functions.save(target.path, tree, backend=form)
         else:
-            ckpt = Checkpoint(empty_folder(target).path, backend=form, config=source.config)
+            ckpt = Checkpoint(require_empty(target).path, backend=form, config=source.config)
             ckpt.save(State(**tree), metrics=source.metrics)
     nbytes = sum(array.nbytes for array in written)
     if values.json:
         print_json({"path": target.path, "format": form, "arrays": len(written), "nbytes": nbytes})
     else:
-        say(f"Wrote {count(len(written), 'array')}, {size_text(nbytes)}, to {target} as {form}.")
+        print_line(
+            f"Wrote {count(len(written), 'array')}, {size_text(nbytes)}, to {target} as {form}."
+        )
     return 0
 
 
-def empty_folder(target: Location) -> Location:
+def require_empty(target: Location) -> Location:
+    """Returns `target` if it is an empty folder or does not exist, and raises otherwise."""
     if target.is_file() or target.names():
-        raise CheckpointError(f"{target} is not empty. A run is written into a new folder.")
+        raise CheckpointError(f"{target} is not empty. Give a new or empty folder for the run.")
     return target
 
 
 def _floating_dtype(name: str) -> np.dtype[Any]:
     try:
-        if jnp.issubdtype(dtype := dtype_from_name(name), jnp.floating):
+        dtype = dtype_from_name(name)
+        if jnp.issubdtype(dtype, jnp.floating):
             return dtype
     except ValueError:
         pass
@@ -90,21 +76,21 @@ def _floating_dtype(name: str) -> np.dtype[Any]:
 
 
 def _chosen(source: Source, fields: list[str]) -> Node:
-    """Returns the tree with only the given paths, each still under its own name."""
+    """Returns the source's tree with only the subtrees `fields`, each at its original path."""
     selection = Selection(frozenset(fields))
     selection.check_within([source.root], source.label)
     return selection.part_of(source.root)
 
 
 def _storable(node: Node, path: Path) -> Node:
-    """Returns `node` with text in place of the odd objects that a PyTorch file may hold."""
+    """Replaces with text the values that a PyTorch file can hold and a save cannot."""
     if isinstance(node, Branch):
         children = {key: _storable(child, (*path, key)) for key, child in node.children.items()}
         return dataclasses.replace(node, children=children)
     if isinstance(node, Constant) and isinstance(
         node.value, set | frozenset | range | slice | np.dtype
     ):
-        complain(
+        print_error(
             f"warning: {path_name(path)} is a {type(node.value).__name__}, and is stored as text."
         )
         return Constant(repr(node.value))
@@ -114,7 +100,7 @@ def _storable(node: Node, path: Path) -> Node:
 def _values(
     root: Node, read: Callable[[Array], HostArray], dtype: np.dtype[Any] | None
 ) -> tuple[Any, list[Array]]:
-    """Returns the live tree, and the arrays in it as they will be written."""
+    """Reads and casts the arrays. Returns the tree to write, and a node for each of its arrays."""
     data, targets = {}, {}
     for path, node in track([*leaves(root)], "Reading"):
         if not isinstance(node, Array):

@@ -1,4 +1,4 @@
-"""Lists a run's saves, with the best and the latest marked."""
+"""`jaxckpt ls`: lists the saves of a run."""
 
 import dataclasses
 import datetime
@@ -16,21 +16,16 @@ from jaxckpt._run.opening import existing
 from jaxckpt._run.run import Run, not_abandoned, stored_keep
 from jaxckpt._run.saves import Save
 
-USAGE = "ls RUN"
 _MARKS = ("best", "latest", "pinned", "protected", "abandoned", "damaged")
 
 
-def define_flags(values: flags.FlagValues) -> None:
-    pass
-
-
 def run(values: flags.FlagValues, path: str) -> int:
-    found = Run(existing(path), trusted=values.trusted)
-    if found.root.is_file():
-        raise CheckpointError(f"{found.root} is a file, not a run. Try jaxckpt show.")
-    rows = _saves(found) or [_row(_step_info(step)) for step in steps_in(found.root)]
+    listed = Run(existing(path), trusted=values.trusted)
+    if listed.root.is_file():
+        raise CheckpointError(f"{listed.root} is a file, not a run. Try jaxckpt show.")
+    rows = _rows_of_saves(listed) or [_row(_step_info(step)) for step in steps_in(listed.root)]
     if not rows:
-        raise found.not_found()
+        raise listed.not_found()
     for row in [row for row in rows if not row["abandoned"]][-1:]:
         row["latest"] = True
     if values.json:
@@ -50,8 +45,8 @@ def _row(info: SaveInfo, **marks: bool) -> dict[str, Any]:
     return {**unmarked, **dataclasses.asdict(info), **marks}
 
 
-def _saves(found: Run) -> list[dict[str, Any]]:
-    saves, summaries = found.listing()
+def _rows_of_saves(listed: Run) -> list[dict[str, Any]]:
+    saves, summaries = listed.listing()
     current, keep = not_abandoned(summaries), stored_keep(summaries)
     best = ranked([summary.info for summary in current.values()], keep)[:1] if keep else []
     protected = list(current.values())[-1].lineage.protected if current else ()
@@ -70,7 +65,7 @@ def _damaged_info(save: Save) -> SaveInfo:
 
 
 def _step_info(step: NumberedCheckpoint) -> SaveInfo:
-    """Describes a checkpoint of another program's, with its size on disk."""
+    """Describes a checkpoint that another library wrote. Its size is the size on disk."""
     place = step.place
     size, backend = step.size_on_disk(), "orbax" if place.is_folder() else "msgpack"
     number: Any = step.number

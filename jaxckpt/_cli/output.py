@@ -1,4 +1,8 @@
-"""Tables, JSON and progress bars. Text from files is never taken for markup or escape codes."""
+"""Prints lines, tables, JSON and progress bars.
+
+Names and values come from files that may be untrusted, so they are never interpreted as rich markup
+or as terminal escape codes.
+"""
 
 import contextlib
 import json
@@ -20,14 +24,15 @@ class UsageError(Exception):
 
 
 def printable(text: object) -> str:
+    """Returns the text with each control character escaped."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
-def say(line: str) -> None:
+def print_line(line: str) -> None:
     print(printable(line))
 
 
-def complain(message: str) -> None:
+def print_error(message: str) -> None:
     print("jaxckpt:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
 
 
@@ -48,15 +53,15 @@ def print_table(
 
 
 def print_json(data: Any) -> None:
-    print(json.dumps(_strict(data), indent=2, default=str))
+    print(json.dumps(_valid_json(data), indent=2, default=str))
 
 
-def _strict(data: Any) -> Any:
-    """JSON has no NaN or infinity, so they become text."""
+def _valid_json(data: Any) -> Any:
+    """Replaces NaN and infinity, which JSON lacks, with strings."""
     if isinstance(data, dict):
-        return {str(key): _strict(value) for key, value in data.items()}
+        return {str(key): _valid_json(value) for key, value in data.items()}
     if isinstance(data, list | tuple):
-        return [_strict(item) for item in data]
+        return [_valid_json(item) for item in data]
     return str(data) if isinstance(data, float) and not math.isfinite(data) else data
 
 
@@ -67,15 +72,15 @@ def _progress() -> progress.Progress:
     return progress.Progress(console=console, transient=True, disable=console.quiet)
 
 
-def track(items: Sequence[_T], doing: str) -> Iterator[_T]:
+def track(items: Sequence[_T], description: str) -> Iterator[_T]:
     """Yields `items` under a progress bar, which shows on a terminal only."""
     with _progress() as bar:
-        yield from bar.track(items, description=doing)
+        yield from bar.track(items, description=description)
 
 
 @contextlib.contextmanager
-def working(doing: str) -> Iterator[None]:
-    """Shows a bar for work of unknown length."""
+def busy_bar(description: str) -> Iterator[None]:
+    """Shows a progress bar for work of unknown length, on a terminal only."""
     with _progress() as bar:
-        bar.add_task(doing, total=None)
+        bar.add_task(description, total=None)
         yield

@@ -1,4 +1,4 @@
-"""What the commands that read a tree share."""
+"""Helpers for the subcommands that read arrays: `show`, `diff` and `export`."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from absl import flags
 
-from jaxckpt._cli.output import UsageError, working
+from jaxckpt._cli.output import UsageError, busy_bar
 from jaxckpt._errors import CheckpointError
 from jaxckpt._formats.files import ReadOptions
 from jaxckpt._formats.source import Source, read_origins, refuse_unreadable
@@ -18,42 +18,37 @@ from jaxckpt._tree.dtypes import HostArray
 from jaxckpt._tree.nodes import Array
 
 _T = TypeVar("_T")
-_CHUNK = 1 << 20
-
-
-def define_step(values: flags.FlagValues) -> None:
-    flags.DEFINE_string(
-        "step", None, 'Which save of a run: a number or "best".', flag_values=values
-    )
+_CHUNK_ELEMENTS = 1 << 20
 
 
 def with_chosen_source(path: str, values: flags.FlagValues, read: Callable[[Source], _T]) -> _T:
-    """Like `with_source`, for the save that `--step` picks."""
+    """Calls `read` on the checkpoint at `path`, or on the save that `--step` selects there."""
     if values.step in (None, "latest"):
         return with_source(path, read, ReadOptions(values.trusted))
-    which = which_save(values.step, "--step")
+    which = parse_step(values.step, "--step")
     run = Run(existing(path), trusted=values.trusted)
     if not run.saves():
-        raise CheckpointError(f"--step picks a save of a run, and {run.root} is not one.")
+        raise CheckpointError(f"--step selects a save of a run, but {run.root} is not a run.")
     return run.read_chosen(
         lambda: run.chosen(which), lambda save: read(save.source()), SINGLE_PROCESS
     )
 
 
-def which_save(text: str, argument: str) -> str | int:
+def parse_step(text: str, argument: str) -> str | int:
+    """Parses the name of a save. `argument` is the flag or argument to name in an error."""
     if text in ("best", "latest"):
         return text
     if not text.removeprefix("-").isdecimal():
-        raise UsageError(f'{argument} takes a number or "best", not {text!r}.')
+        raise UsageError(f'{argument} takes a number, "best" or "latest", not {text!r}.')
     return int(text)
 
 
 def array_reader(source: Source) -> Callable[[Array], HostArray]:
-    """Returns a function from a leaf to its values. It reads one at a time where it can."""
+    """Returns a function that gives a leaf's values, read on demand if the format allows it."""
     refuse_unreadable(source.root, source.label)
     if source.by_array:
         return lambda array: read_origins(array)[array]
-    with working("Reading"):
+    with busy_bar("Reading"):
         return source.read().__getitem__
 
 
@@ -62,7 +57,7 @@ def is_numeric(array: HostArray) -> bool:
 
 
 def wide_chunks(array: HostArray) -> Iterator[HostArray]:
-    """Yields the values in pieces, as float64 or complex128."""
+    """Yields the flattened values in chunks, as float64 or complex128."""
     wide: Any = np.complex128 if jnp.issubdtype(array.dtype, jnp.complexfloating) else np.float64
     for chunk in chunks(array):
         yield chunk.astype(wide)
@@ -70,4 +65,4 @@ def wide_chunks(array: HostArray) -> Iterator[HostArray]:
 
 def chunks(array: HostArray) -> Iterator[HostArray]:
     flat = array.reshape(-1)
-    return (flat[start : start + _CHUNK] for start in range(0, flat.size, _CHUNK))
+    return (flat[start : start + _CHUNK_ELEMENTS] for start in range(0, flat.size, _CHUNK_ELEMENTS))

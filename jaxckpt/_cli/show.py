@@ -1,4 +1,4 @@
-"""Shows any checkpoint as a tree, with shapes, dtypes and totals."""
+"""`jaxckpt show`: prints a checkpoint as a tree."""
 
 import dataclasses
 import math
@@ -10,7 +10,7 @@ from absl import flags
 
 from jaxckpt._checkpoint.description import Description
 from jaxckpt._cli import reading
-from jaxckpt._cli.output import print_json, print_table, say, track
+from jaxckpt._cli.output import print_json, print_line, print_table, track
 from jaxckpt._display import number_text, size_text
 from jaxckpt._errors import count
 from jaxckpt._formats.placeholder import Placeholder
@@ -18,14 +18,8 @@ from jaxckpt._formats.source import Source, Unreadable
 from jaxckpt._tree.dtypes import HostArray
 from jaxckpt._tree.nodes import Array, Branch, Node, arrays, is_none, leaves, type_name
 
-USAGE = "show PATH"
 _STATS = ("mean", "std", "non_finite")
-Stats = dict[Node, dict[str, Any]]
-
-
-def define_flags(values: flags.FlagValues) -> None:
-    flags.DEFINE_bool("stats", False, "Add mean, std and non-finite counts.", flag_values=values)
-    reading.define_step(values)
+_StatsByLeaf = dict[Node, dict[str, Any]]
 
 
 def run(values: flags.FlagValues, path: str) -> int:
@@ -47,10 +41,10 @@ def run(values: flags.FlagValues, path: str) -> int:
         [name, *_cells(node), *(number_text(stats.get(node, {}).get(stat)) for stat in extra)]
         for name, node in _outline(source.root)
     )
-    say(source.label)
+    print_line(source.label)
     print_table(["", "type", "size", *extra], rows, numeric=["size", *extra])
     size = size_text(description.nbytes)
-    say(f"{count(len(nodes), 'array')}, {count(elements, 'element')}, {size}")
+    print_line(f"{count(len(nodes), 'array')}, {count(elements, 'element')}, {size}")
     return 0
 
 
@@ -73,17 +67,17 @@ def _outline(node: Node, indent: str | None = None) -> Iterator[tuple[str, Node]
 
 
 def _unboxed(node: Node) -> Node:
-    is_variable = isinstance(node, Branch) and node.kind == "variable"
-    return node.children["value"] if isinstance(node, Branch) and is_variable else node
+    """Returns the value of an NNX variable, or any other node as it is."""
+    return node.children["value"] if isinstance(node, Branch) and node.kind == "variable" else node
 
 
 def _cells(node: Node) -> tuple[str, str]:
+    """Returns the text of a node's type and size columns."""
     if isinstance(node, Array):
         return type_name(node), size_text(node.nbytes)
     if not isinstance(node, Branch):
-        return node.value.reason if isinstance(
-            node.value, Unreadable
-        ) else f"{node.value!r:.60}", ""
+        is_unreadable = isinstance(node.value, Unreadable)
+        return (node.value.reason if is_unreadable else f"{node.value!r:.60}"), ""
     nbytes = sum(array.nbytes for array in arrays(node))
     kind = "" if node.children else "None" if is_none(node) else "empty"
     if isinstance(node.origin, Placeholder):
@@ -91,7 +85,7 @@ def _cells(node: Node) -> tuple[str, str]:
     return kind, size_text(nbytes) if nbytes else ""
 
 
-def _all_stats(source: Source) -> Stats:
+def _all_stats(source: Source) -> _StatsByLeaf:
     read = reading.array_reader(source)
     nodes = [node for node in arrays(source.root) if node.kind != "key"]
     values = ((node, read(node)) for node in track(nodes, "Measuring"))
@@ -99,14 +93,15 @@ def _all_stats(source: Source) -> Stats:
 
 
 def _stats(array: HostArray) -> dict[str, Any]:
-    """Returns the mean and std of the finite values (complex ones by magnitude), in two passes."""
+    """Returns the mean and std of the finite values. A complex value counts as its magnitude."""
 
     def finite() -> Iterator[HostArray]:
         for chunk in reading.wide_chunks(array):
             yield (np.abs(chunk) if np.iscomplexobj(chunk) else chunk)[np.isfinite(chunk)]
 
     sums = [(chunk.size, float(chunk.sum())) for chunk in finite()]
-    if not (total := sum(size for size, _ in sums)):
+    total = sum(size for size, _ in sums)
+    if not total:
         return {"mean": None, "std": None, "non_finite": array.size}
     mean = sum(part for _, part in sums) / total
     variance = sum(float(np.square(chunk - mean).sum()) for chunk in finite()) / total

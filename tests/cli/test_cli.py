@@ -5,6 +5,7 @@ import os
 import pathlib
 import pickle
 import pty
+import re
 import subprocess
 import sys
 
@@ -13,7 +14,7 @@ import numpy as np
 import optax
 import pytest
 import safetensors.numpy
-from helpers import DATA, assert_same, contents, files_in, flip, save_steps, state_at, steps
+from helpers import DATA, assert_same, contents, files_in, flip, python, save_steps, state_at, steps
 
 import jaxckpt
 
@@ -53,6 +54,21 @@ def test_misuse_exits_with_2(cli, arguments, message):
 
 def test_help_lists_a_commands_flags(cli):
     assert "--dry_run" in cli("prune", "--help")
+
+
+def test_version_is_the_packages(cli):
+    assert cli("--version") == f"jaxckpt {jaxckpt.__version__}"
+    assert re.fullmatch(r"\d+\.\d+\.\d+", jaxckpt.__version__)
+
+
+def test_help_and_version_work_without_importing_jax():
+    code = """
+        from jaxckpt._cli import SUBCOMMANDS, main
+        for arguments in (["--help"], ["--version"], *([name, "--help"] for name in SUBCOMMANDS)):
+            assert main(arguments) == 0
+        assert not {"jax", "jaxlib", "numpy"} & set(sys.modules)
+    """
+    assert "usage: jaxckpt check-resume" in python(code).stdout
 
 
 def test_ls_marks_the_best_the_latest_and_the_damaged(cli, trained):

@@ -1,13 +1,4 @@
-"""Proves that a training script resumes. Exits with 1, and the likely cause, if it does not.
-
-Write {run} where the command takes its folder:
-
-  jaxckpt check-resume -- python train.py --workdir={run} --steps=200
-
-It runs the command to its end. It runs it again, kills it after a save in mid-run, and restarts it.
-The two final saves must be equal bit for bit. After a failure, up to three more runs look for the
-cause, so keep the run short.
-"""
+"""`jaxckpt check-resume`: checks that a training script resumes bit for bit after a kill."""
 
 import dataclasses
 import tempfile
@@ -16,20 +7,9 @@ from pathlib import Path
 import jax
 from absl import flags
 
-from jaxckpt._cli.check_resume.judging import judge
+from jaxckpt._cli.check_resume.check import check_script
 from jaxckpt._cli.check_resume.script import Script
-from jaxckpt._cli.output import UsageError, print_json, say
-
-USAGE = "check-resume COMMAND..."
-
-
-def define_flags(values: flags.FlagValues) -> None:
-    flags.DEFINE_string(
-        "scratch",
-        None,
-        "Where to make the scratch folder. Several machines need one that they share.",
-        flag_values=values,
-    )
+from jaxckpt._cli.output import UsageError, print_json, print_line
 
 
 def run(values: flags.FlagValues, *command: str) -> int:
@@ -38,14 +18,14 @@ def run(values: flags.FlagValues, *command: str) -> int:
             "The command needs {run} where it takes its folder, as in: "
             "jaxckpt check-resume -- python train.py --workdir={run}"
         )
-    # The accelerators are the script's. This process only reads saves.
+    # This process only reads saves, and must leave the accelerators to the script.
     jax.config.update("jax_platforms", "cpu")
     with tempfile.TemporaryDirectory(prefix="jaxckpt-check-", dir=values.scratch) as scratch:
-        script = Script(command, Path(scratch).resolve(), (lambda _: None) if values.json else say)
-        finding = judge(script)
+        report = (lambda _: None) if values.json else print_line
+        finding = check_script(Script(command, Path(scratch).resolve(), report))
     if values.json:
         print_json({"ok": finding.result == "resumes", **dataclasses.asdict(finding)})
     else:
         for line in finding.text().splitlines():
-            say(line)
+            print_line(line)
     return 0 if finding.result == "resumes" else 1

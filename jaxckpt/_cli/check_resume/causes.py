@@ -1,4 +1,4 @@
-"""Puts into words why a script does not resume."""
+"""Finds the likely cause of a failed resume, and words the advice for it."""
 
 from collections.abc import Sequence
 
@@ -11,11 +11,11 @@ NOT_REPEATABLE = (
 )
 NO_RESTORE = "the script never restores. Call state = ckpt.restore_or_save() before the loop."
 UNUSED = (
-    "the script never uses what it restored. Go on from the state that restore_or_save() returns, "
-    "with its params and its step, and not from the variables that were put into it."
+    "the script never uses what it restored. Continue from the state that restore_or_save() "
+    "returns, including its params and its step, and not from the initial variables."
 )
 UNUSED_OPTIMIZER = (
-    "the optimizer state is saved, but the restart makes a new one. Go on from "
+    "the optimizer state is saved, but the restart makes a new one. Continue from "
     "state.optimizer_state."
 )
 STALE = (
@@ -27,7 +27,7 @@ STALE_AFTER_RESTORE = (
     "restored ones. Train state.params, or put the NNX module itself into the State."
 )
 
-# For each kind of variable: what it is, and how to save it.
+# For each kind of variable: its name in a message, and advice on how to save it.
 _KINDS = {
     "optimizer": ("the optimizer state", "Keep all of it in state.optimizer_state."),
     "schedule": ("a schedule's count", "Save it too, or compute the schedule from state.step."),
@@ -37,22 +37,29 @@ _KINDS = {
     "statistics": ("the batch statistics", "Keep them in state.model_state."),
     "other": ("a counter", "Keep it in state.extras, or use state.step."),
 }
+# The kind to report for a number or an array, by the use that its name suggests.
 _BY_USE = {"key": "key", "schedule": "schedule", "data": "iterator", "other": "other"}
 
 
 def from_variables(
-    plain: Sequence[SaveEvent], kill: SaveEvent, restart: Sequence[SaveEvent]
+    uninterrupted: Sequence[SaveEvent], kill: SaveEvent, restart: Sequence[SaveEvent]
 ) -> list[str]:
-    """Names the script's variables that the restart did not take up where the kill left them."""
+    """Returns a cause for each kind of script variable that the restart failed to restore.
+
+    Args:
+        uninterrupted: The saves of the uninterrupted run.
+        kill: The save after which the script was killed.
+        restart: The saves of the restarted run.
+    """
     found: dict[str, list[tuple[str, bool]]] = {}
-    for name, kind, is_saved in _set_back(plain, kill, restart):
+    for name, kind, is_saved in _not_restored(uninterrupted, kill, restart):
         found.setdefault(kind, []).append((name, is_saved))
     if "optimizer" in found:
         found.pop("schedule", None)
     if "data value" in found and "plain iterator" in found:
         found["data value"] = found["plain iterator"]
-    # A counter or a batch may differ only because a key does, so those come later. So does a plain
-    # iterator, which may have been made anew at the right place.
+    # Only the first tier with a match is reported. A counter or a batch may differ only because a
+    # key does, and an iterator with no state to save may have been rebuilt at the right position.
     tiers = [
         {kind: kind for kind in _KINDS},
         {f"{use} counter": kind for use, kind in _BY_USE.items() if use != "other"},
@@ -61,16 +68,21 @@ def from_variables(
         {"other counter": "other"},
     ]
     for tier in tiers:
-        if causes := [_cause(kind, found[key]) for key, kind in tier.items() if key in found]:
+        causes = [_cause(kind, found[key]) for key, kind in tier.items() if key in found]
+        if causes:
             return causes
     return []
 
 
-def _set_back(
-    plain: Sequence[SaveEvent], kill: SaveEvent, restart: Sequence[SaveEvent]
+def _not_restored(
+    uninterrupted: Sequence[SaveEvent], kill: SaveEvent, restart: Sequence[SaveEvent]
 ) -> list[tuple[str, str, bool]]:
-    """Returns those that move with training, agree up to the kill, and differ at the next save."""
-    by_number = {save.number: save.variables for save in plain}
+    """Returns the name, kind and `is_saved` of each variable that the restart got wrong.
+
+    Such a variable changes with training, is equal in both runs at the kill, and differs between
+    the runs at the next save.
+    """
+    by_number = {save.number: save.variables for save in uninterrupted}
     later = [save for save in restart if save.number > kill.number and save.number in by_number]
     if not later:
         return []
@@ -88,15 +100,15 @@ def _cause(kind: str, variables: list[tuple[str, bool]]) -> str:
     saved = [f"`{name}`" for name, is_saved in variables if is_saved]
     if saved:
         return (
-            f"{what} ({some(saved, 3)}) is saved, but the restart does not go on from it. Take it "
-            "from the state that restore_or_save() returns."
+            f"{what} ({some(saved, 3)}) is saved, but the restart does not continue from it. Take "
+            "it from the state that restore_or_save() returns."
         )
     names = [f"`{name}`" for name, _ in variables]
     return f"{what} ({some(names, 3)}) is not restored. {advice}"
 
 
 def by_elimination(*, has_optimizer: bool, has_key: bool) -> str:
-    """For a script whose variables show nothing, lists what its state does not seem to hold."""
+    """Returns a cause for when no variable is to blame: what the state seems to lack."""
     candidates = ["the data position"]
     candidates += ["a PRNG key"] * (not has_key) + ["the optimizer state"] * (not has_optimizer)
     listed = " or ".join(candidates)

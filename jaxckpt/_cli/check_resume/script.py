@@ -19,7 +19,13 @@ _LINES_OF_OUTPUT = 20
 
 @dataclasses.dataclass(frozen=True)
 class SaveEvent:
-    """A committed save. `variables` is as `script_variables` gives them."""
+    """A save that the script committed.
+
+    Attributes:
+        variables: For each of the script's variables at that moment: its kind, a digest of its
+            value, and whether the save holds it.
+        stops: Whether the script is waiting to be killed after this save.
+    """
 
     run: str
     number: int
@@ -29,7 +35,7 @@ class SaveEvent:
 
 
 @dataclasses.dataclass(frozen=True)
-class Stop:
+class KillPoint:
     """The save to kill the script after. The fields are those of `resume_probe.ProbeSettings`."""
 
     stop_run: str
@@ -38,12 +44,12 @@ class Stop:
 
 
 @dataclasses.dataclass(frozen=True)
-class Attempt:
-    """One start of the script.
+class Execution:
+    """The record of one execution of the script.
 
     Attributes:
-        events: Its saves and, as bare paths, its reads of runs, in order.
-        output: The end of what it printed.
+        events: In order, a `SaveEvent` for each save and the run's path for each read.
+        output: The last lines that the script printed.
     """
 
     status: int
@@ -67,51 +73,57 @@ def _is_about(event: SaveEvent | str, run: str) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Script:
-    """A command. Every attempt gets the same folder, since a script may store its own path."""
+    """The command under test.
+
+    Every execution gets the same folder as `{run}`, because a script may store that path in a save.
+    """
 
     command: Sequence[str]
     scratch: Path
-    say: Callable[[str], None]
+    report: Callable[[str], None]
 
     @property
     def folder(self) -> Path:
         return self.scratch / "run"
 
     def reset(self, copy_of: Path | None = None) -> None:
-        """Empties the folder, or makes it a copy of another."""
+        """Empties the script's folder, or replaces it with a copy of the folder `copy_of`."""
         shutil.rmtree(self.folder, ignore_errors=True)
         if copy_of is None:
             self.folder.mkdir()
         else:
             shutil.copytree(copy_of, self.folder, symlinks=True)
 
-    def attempt(self, doing: str, stop: Stop | None = None) -> Attempt:
-        self.say(f"{doing} ...")
+    def execute(self, description: str, stop: KillPoint | None = None) -> Execution:
+        """Runs the command until it ends, or until it has made the save `stop`."""
+        self.report(f"{description} ...")
         events, output = self.scratch / "events", self.scratch / "output"
         events.write_bytes(b"")
-        orders = {"events": str(events), **(dataclasses.asdict(stop) if stop else {})}
+        settings = {"events": str(events), **(dataclasses.asdict(stop) if stop else {})}
         with output.open("wb") as file:
             process = subprocess.Popen(
                 [word.replace("{run}", str(self.folder)) for word in self.command],
                 stdin=subprocess.DEVNULL,
                 stdout=file,
                 stderr=subprocess.STDOUT,
-                env={**os.environ, resume_probe.VARIABLE: json.dumps(orders)},
+                env={**os.environ, resume_probe.VARIABLE: json.dumps(settings)},
                 start_new_session=True,
             )
         found: list[SaveEvent | str] = []
         try:
-            _watch(process, events, found)
+            _collect_events(process, events, found)
         finally:
-            # With its data workers, and with the shell that may have started it.
+            # The session includes the script's data workers, and any shell that started it.
             processes.kill_session(process.pid)
             process.wait()
         lines = output.read_text(errors="replace").splitlines()[-_LINES_OF_OUTPUT:]
-        return Attempt(process.returncode, found, "\n".join(f"  {line:.300}" for line in lines))
+        return Execution(process.returncode, found, "\n".join(f"  {line:.300}" for line in lines))
 
 
-def _watch(process: subprocess.Popen[bytes], events: Path, found: list[SaveEvent | str]) -> None:
-    """Collects events until the script has ended, or waits to be killed."""
+def _collect_events(
+    process: subprocess.Popen[bytes], events: Path, found: list[SaveEvent | str]
+) -> None:
+    """Adds events to `found` until the script has ended or is waiting to be killed."""
     with events.open("rb") as file:
         unfinished = b""
         while True:

@@ -1,4 +1,4 @@
-"""The runs that decide whether a script resumes."""
+"""Runs, kills and restarts a script, and decides whether it resumes."""
 
 import dataclasses
 import math
@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxckpt._checkpoint.checkpoint import Checkpoint
 from jaxckpt._cli.check_resume import causes
-from jaxckpt._cli.check_resume.script import Attempt, SaveEvent, Script, Stop
+from jaxckpt._cli.check_resume.script import Execution, KillPoint, SaveEvent, Script
 from jaxckpt._errors import NotFoundError, columns, count
 from jaxckpt._formats.files import ReadOptions
 from jaxckpt._formats.source import Source
@@ -22,7 +22,7 @@ from jaxckpt._storage.checksums import digest
 from jaxckpt._tree.dtypes import as_bytes
 from jaxckpt._tree.nodes import Array, leaves, path_name, type_name
 
-Result = Literal[
+_Result = Literal[
     "resumes",
     "failed",
     "no save",
@@ -33,12 +33,14 @@ Result = Literal[
     "differs",
 ]
 _Contents = dict[str, tuple[str, str]]
-"""The type and a digest of each leaf of the latest saves, by name."""
+"""For each leaf of the latest save of each run, by name: its type and a digest of its value."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Finding:
-    result: Result
+class ResumeFinding:
+    """The outcome of the check, with the leaves that show a failure and its likely causes."""
+
+    result: _Result
     summary: str
     leaves: list[str] = dataclasses.field(default_factory=list)
     causes: list[str] = dataclasses.field(default_factory=list)
@@ -50,114 +52,127 @@ class Finding:
         return "\n".join(line.rstrip() for part in parts for line in part.splitlines())
 
 
-class _DecidedError(Exception):
-    """Ends the check early."""
+class _EarlyFindingError(Exception):
+    """Ends the check with a finding, when the remaining steps cannot be run."""
 
-    def __init__(self, finding: Finding) -> None:
+    def __init__(self, finding: ResumeFinding) -> None:
         self.finding = finding
 
 
-def judge(script: Script) -> Finding:
+def check_script(script: Script) -> ResumeFinding:
     try:
-        # They are about the scratch runs, such as one that started again from a lower number.
+        # Warnings about the temporary runs, such as a save number that went down, are only noise.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            return _Check(script).run()
-    except _DecidedError as decided:
-        return decided.finding
+            return _ResumeCheck(script).run()
+    except _EarlyFindingError as early:
+        return early.finding
 
 
-class _Check:
+class _ResumeCheck:
+    """One check of a script. The constructor makes the uninterrupted run to compare with."""
+
     def __init__(self, script: Script) -> None:
         self._script = script
         self._is_ignored: dict[str, bool] = {}
         self._after_kill = script.scratch / "after-kill"
         script.reset()
-        self._plain = self._to_the_end("Running the command to its end", "The command")
+        self._uninterrupted = self._run_to_end("Running the command to its end", "The command")
         own = [
-            save.run for save in self._plain.saves() if Path(save.run).is_relative_to(script.folder)
+            save.run
+            for save in self._uninterrupted.saves()
+            if Path(save.run).is_relative_to(script.folder)
         ]
         if not own:
-            elsewhere = [f" It saved to {save.run}." for save in self._plain.saves()[:1]]
+            elsewhere = [f" It saved to {save.run}." for save in self._uninterrupted.saves()[:1]]
             summary = f"The command made no Checkpoint save under {{run}}.{''.join(elsewhere)}"
-            raise _DecidedError(Finding("no save", summary))
+            raise _EarlyFindingError(ResumeFinding("no save", summary))
         self._runs = list(dict.fromkeys(own))
         self._run = max(self._runs, key=own.count)
         self._expected = self._contents()
 
-    def run(self) -> Finding:
+    def run(self) -> ResumeFinding:
         self._script.reset()
-        stop = _mid_run(self._plain.saves(self._run))
-        killed = stop and self._script.attempt("Running it again, to kill it in mid-run", stop)
+        stop = _choose_kill_point(self._uninterrupted.saves(self._run))
+        killed = stop and self._script.execute("Running it again, to kill it in mid-run", stop)
         if killed and not killed.killed_after:
             self._check_status(killed, "The second run")
-        if not killed or not (kill := killed.killed_after) or self._is_at_the_end(kill):
-            return Finding(
+        kill = killed.killed_after if killed else None
+        if not kill or self._is_at_the_end(kill):
+            return ResumeFinding(
                 "no save in mid-run",
                 "The command makes no save in mid-run, so there is nothing to resume from. Save "
                 "more often, or train for longer.",
             )
         at_kill = self._contents()
         shutil.copytree(self._script.folder, self._after_kill, symlinks=True)
-        restart = self._to_the_end(f"Restarting it from save {kill.number}", "The restart")
+        restart = self._run_to_end(f"Restarting it from save {kill.number}", "The restart")
         actual = self._contents()
         if finding := self._started_again(kill, restart, actual):
             return finding
-        if not (differing := _differing(self._expected, actual)):
-            return self._passed(kill, at_kill)
+        differing = _differing(self._expected, actual)
+        if not differing:
+            return self._finding_for_equal_saves(kill, at_kill)
         self._script.reset()
-        self._to_the_end("The results differ. Running it to its end once more", "The third run")
-        if unsteady := _differing(self._expected, self._contents()):
+        self._run_to_end("The results differ. Running it to its end once more", "The third run")
+        varying = _differing(self._expected, self._contents())
+        if varying:
             summary = (
                 "The script is not deterministic: two plain runs differ from each other, so a "
-                f"resume cannot be proved. They differ in {count(len(unsteady), 'leaf', 'leaves')}:"
+                f"resume cannot be proved. They differ in {count(len(varying), 'leaf', 'leaves')}:"
             )
-            return Finding("not repeatable", summary, unsteady, [causes.NOT_REPEATABLE])
+            return ResumeFinding("not repeatable", summary, varying, [causes.NOT_REPEATABLE])
         summary = (
             f"After a restart from save {kill.number}, the final save differs from that of a plain "
             f"run in {count(len(differing), 'leaf', 'leaves')}:"
         )
-        return Finding("differs", summary, differing, self._causes(kill, restart, at_kill, actual))
+        return ResumeFinding(
+            "differs", summary, differing, self._causes(kill, restart, at_kill, actual)
+        )
 
     def _is_at_the_end(self, kill: SaveEvent) -> bool:
-        """Saves by the clock may fall elsewhere in the second run than in the first."""
-        numbers = [save.number for save in self._plain.saves(self._run)]
+        """Whether the kill came only after the final save, as it can with time-based saves."""
+        numbers = [save.number for save in self._uninterrupted.saves(self._run)]
         return kill.number == numbers[-1] and len(set(numbers)) > 1
 
     def _started_again(
-        self, kill: SaveEvent, restart: Attempt, actual: _Contents
-    ) -> Finding | None:
+        self, kill: SaveEvent, restart: Execution, actual: _Contents
+    ) -> ResumeFinding | None:
+        """Returns a finding if the restart trained from the beginning, and None otherwise."""
         first = next(iter(restart.saves(self._run)), None)
         if not restart.read_before_saving(self._run):
             summary = (
                 f"The restart started again from nothing: it did not restore save {kill.number}."
             )
-            return Finding("starts again", summary, causes=[causes.NO_RESTORE])
+            return ResumeFinding("starts again", summary, causes=[causes.NO_RESTORE])
         if first is None or first.number > kill.number:
             return None
-        # Some loops save at their top, and so make the restored save once more.
+        # A loop that saves before it trains writes the restored save a second time.
         if first.number == kill.number and not self._ignores("params", actual):
             return None
         summary = (
             f"The restart restored save {kill.number}, but then started again from the beginning: "
             f"its first save was number {first.number}."
         )
-        return Finding("starts again", summary, causes=[causes.UNUSED])
+        return ResumeFinding("starts again", summary, causes=[causes.UNUSED])
 
-    def _passed(self, kill: SaveEvent, at_kill: _Contents) -> Finding:
+    def _finding_for_equal_saves(self, kill: SaveEvent, at_kill: _Contents) -> ResumeFinding:
+        """Passes the script, unless its saves are equal only because they never change."""
         arrays = [
             name for name, (kind, _) in self._expected.items() if "float" in kind and "[" in kind
         ]
         if arrays and all(at_kill.get(name) == self._expected[name] for name in arrays):
-            summary = f"No floating array changes between save {kill.number} and the final save."
-            return Finding("saves do not change", summary, arrays, [causes.STALE])
+            summary = (
+                f"No floating-point array changes between save {kill.number} and the final save."
+            )
+            return ResumeFinding("saves do not change", summary, arrays, [causes.STALE])
         summary = (
             f"Killed after save {kill.number} and restarted, it went on from that save. The final "
             f"saves are equal bit for bit, in {count(len(self._expected), 'leaf', 'leaves')}."
         )
-        return Finding("resumes", summary)
+        return ResumeFinding("resumes", summary)
 
     def _causes(
-        self, kill: SaveEvent, restart: Attempt, at_kill: _Contents, actual: _Contents
+        self, kill: SaveEvent, restart: Execution, at_kill: _Contents, actual: _Contents
     ) -> list[str]:
         params = [name for name in actual if _field_of(name) == "params"]
         trained = [name for name in params if at_kill.get(name) != self._expected.get(name)]
@@ -165,7 +180,7 @@ class _Check:
             return [causes.STALE_AFTER_RESTORE]
         if self._ignores("params", actual):
             return [causes.UNUSED]
-        plain = self._plain.saves(self._run)
+        plain = self._uninterrupted.saves(self._run)
         if found := causes.from_variables(plain, kill, restart.saves(self._run)):
             return found
         if self._ignores("optimizer_state", actual):
@@ -175,13 +190,13 @@ class _Check:
         return [causes.by_elimination(has_optimizer=has_optimizer, has_key=has_key)]
 
     def _ignores(self, field: str, usual: _Contents) -> bool:
-        """Whether the script makes no use of a restored field. Each is tried only once."""
+        """Whether the script ignores this field of the restored state. The answer is cached."""
         if field not in self._is_ignored:
             self._is_ignored[field] = self._ends_as_usual_with_nan(field, usual)
         return self._is_ignored[field]
 
     def _ends_as_usual_with_nan(self, field: str, usual: _Contents) -> bool:
-        """Restarts from a save with NaN in this field. A script that uses it ends otherwise."""
+        """Restarts from a save with NaN in `field`. Returns whether the final save is `usual`."""
         self._script.reset(self._after_kill)
         ckpt = Checkpoint(self._run)
         state = ckpt.restore()
@@ -190,20 +205,23 @@ class _Check:
             return False
         setattr(state, field, jax.tree.map(_as_nan, value))
         ckpt.save()
-        attempt = self._script.attempt(f"Restarting it with other {field}, to see if it uses them")
-        return attempt.status == 0 and self._contents() == usual
+        execution = self._script.execute(
+            f"Restarting it with other {field}, to see if it uses them"
+        )
+        return execution.status == 0 and self._contents() == usual
 
-    def _to_the_end(self, doing: str, subject: str) -> Attempt:
-        attempt = self._script.attempt(doing)
-        self._check_status(attempt, subject)
-        return attempt
+    def _run_to_end(self, description: str, subject: str) -> Execution:
+        execution = self._script.execute(description)
+        self._check_status(execution, subject)
+        return execution
 
-    def _check_status(self, attempt: Attempt, subject: str) -> None:
-        if attempt.status:
+    def _check_status(self, execution: Execution, subject: str) -> None:
+        if execution.status:
             summary = (
-                f"{subject} failed with status {attempt.status}. It ended with:\n{attempt.output}"
+                f"{subject} failed with status {execution.status}. "
+                f"Its output ended with:\n{execution.output}"
             )
-            raise _DecidedError(Finding("failed", summary))
+            raise _EarlyFindingError(ResumeFinding("failed", summary))
 
     def _contents(self) -> _Contents:
         found: _Contents = {}
@@ -217,17 +235,19 @@ class _Check:
         return found
 
 
-def _mid_run(saves: list[SaveEvent]) -> Stop | None:
-    """Picks one of the saves that come after some training, and before the rest.
+def _choose_kill_point(saves: list[SaveEvent]) -> KillPoint | None:
+    """Chooses a save that has training both before and after it, or returns None.
 
-    Its number has as little in common with the last as possible. One at a half or a third of the
-    run is likely to end an epoch, where a forgotten data position does not show.
+    A save at a half or a third of the run is likely to end an epoch, where a forgotten data
+    position has no effect. So this prefers a number that shares few factors with the last number.
     """
     numbers = {save.number for save in saves}
     chosen = [save for save in saves if save.cause != "first"]
     if len(numbers) == 1:
         # A state with no step or epoch gives all its saves one number.
-        return Stop(saves[0].run, saves[0].number, (len(chosen) - 1) // 2) if chosen[1:] else None
+        return (
+            KillPoint(saves[0].run, saves[0].number, (len(chosen) - 1) // 2) if chosen[1:] else None
+        )
     within = [save.number for save in chosen if save.number != saves[-1].number]
     if within[:1] == [0] and (len(within) > 1 or saves[-1].number > 1):
         del within[0]
@@ -235,7 +255,7 @@ def _mid_run(saves: list[SaveEvent]) -> Stop | None:
         return None
     last = saves[-1].number
     number = min(within, key=lambda n: (math.gcd(n, last), abs(n - 0.55 * last)))
-    return Stop(saves[0].run, number, 0)
+    return KillPoint(saves[0].run, number, 0)
 
 
 def _digests(source: Source) -> _Contents:
@@ -250,7 +270,7 @@ def _digests(source: Source) -> _Contents:
 
 
 def _differing(first: _Contents, second: _Contents) -> list[str]:
-    """Floating arrays go last, since they differ whatever the cause is."""
+    """Names the leaves that differ. Floats come last, since any cause makes them differ."""
     both = first | second
     names = [name for name in both if first.get(name) != second.get(name)]
     return sorted(names, key=lambda name: "float" in both[name][0])
