@@ -34,6 +34,8 @@ if _typing.TYPE_CHECKING:
     from jaxckpt.evaluation import (
         PickleReader,
         PickleWriter,
+        PredictionColumn,
+        PredictionInfo,
         PredictionReader,
         PredictionWriter,
         compare,
@@ -90,6 +92,8 @@ __all__ = [
     "NotFoundError",
     "PickleReader",
     "PickleWriter",
+    "PredictionColumn",
+    "PredictionInfo",
     "PredictionReader",
     "PredictionWriter",
     "SaveInfo",

@@ -94,7 +94,7 @@ def test_extreme_tied_and_single_logits():
         ("logits", np.nan, "NaN or infinite in 2 rows: 3, 70000"),
         ("logits", -np.inf, "NaN or infinite in 2 rows: 3, 70000"),
         *(
-            ("labels", value, "no class from 0 to 7.* in 2 rows: 3, 70000")
+            ("labels", value, "neither a class from 0 to 7.* in 2 rows: 3, 70000")
             for value in (-1, 8, 0.5, np.nan)
         ),
     ],
@@ -116,7 +116,7 @@ def test_bad_rows_are_named(column, value, message):
         ({"logits": np.ones((2, 3)), "labels": [0]}, "2 rows of logits, and 1 labels"),
         ({"logits": np.ones((2, 3)), "labels": np.full((2, 3), 1 / 3)}, "nor one-hot in 2 rows"),
         ({"logits": np.ones((2, 3)), "labels": ["a", "b"]}, "real numbers"),
-        ({"logits": np.ones((2, 3, 4)), "labels": [0, 1]}, "one logit a class"),
+        ({"logits": np.ones((2, 3, 4)), "labels": [0, 1]}, "one logit per class"),
     ],
 )
 def test_input_that_is_no_classifiers_is_refused(columns, message):

@@ -367,7 +367,7 @@ def test_resumed_predict_without_ids_does_not_store_its_first_rows_again(run):
     batches = [np.full((2, 3), n) for n in range(3)]
     with pytest.raises(jaxckpt.MismatchError):
         jaxckpt.predict(np.negative, batches[:2], PredictionWriter(run, "eval", expected_rows=6))
-    with pytest.raises(jaxckpt.CheckpointError, match="start from the first again"):
+    with pytest.raises(jaxckpt.CheckpointError, match="start from the first example again"):
         jaxckpt.predict(np.negative, batches, PredictionWriter(run, "eval", resume=True))
     jaxckpt.predict(np.negative, batches[2:], PredictionWriter(run, "eval", resume=True))
     assert PredictionReader(run, "eval")["logits"][:, 0].tolist() == [0, 0, -1, -1, -2, -2]

@@ -70,7 +70,7 @@ def test_parts_that_do_not_fit_together_leave_the_earlier_result(run):
         assert read("eval") == [7]
 
     refused(rows([0]) | {"logits": np.full((1, 2), me, "f4")}, "same id twice")
-    refused(rows([me]) | {"logits": np.zeros((1, 2 + me), "f4")}, "other columns")
+    refused(rows([me]) | {"logits": np.zeros((1, 2 + me), "f4")}, "different columns")
     refused(rows([me]), "has 2 rows, and 3 were expected", expected_rows=3)
     with pytest.raises(jaxckpt.CheckpointError, match="alone=True"):
         jaxckpt.PredictionWriter(args[0], f"eval_{me}")

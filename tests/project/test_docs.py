@@ -17,6 +17,7 @@ PAGES = {page.name: page for page in [*ROOT.glob("*.md"), *sorted((ROOT / "docs"
 ENDINGS = {
     "README.md": ["Starting at epoch 0", "True", "0.75"],
     "checkpoints.md": ["[3, 4, 5]"],
+    "analysis.md": ["accuracy 0.8, coverage 0.9"],
     "converting.md": ["4 loaded", "1"],
     "finetuning.md": ["15 trainable, 36 frozen", "1"],
     "format.md": ["('dense', 'kernel') (2, 3) 15.0\n('half',) (2,) 2.0"],

@@ -1,9 +1,9 @@
-"""Where a run's predictions lie, and which of them a name and a step mean."""
+"""Finds the predictions of a given name and step in a run's folder."""
 
 import dataclasses
 import unicodedata
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 from jaxckpt._compat import paths
 from jaxckpt._errors import CheckpointError, CorruptError, NotFoundError, choices, some, warn
@@ -15,19 +15,32 @@ from jaxckpt._storage.commit import PREDICTIONS, Commit
 from jaxckpt._storage.locating import locate
 from jaxckpt._storage.location import Location, PathLike
 
+WriterTag: TypeAlias = list[Any]
+"""Identifies a draft in a job of several processes. Its manifest stores the tag as `share`.
+
+A process's own draft has `[process index, process count, attempt]`, where the attempt is a
+timestamp that all processes of one launch agree on. The draft that merges them has `["all"]`.
+"""
+
 
 @dataclasses.dataclass(frozen=True)
 class PredictionStore:
-    """The predictions of one name: `<run>/<name>.predictions`, and `<run>/<name>.pkl`."""
+    """The location of the predictions of one name and step.
+
+    `<run>/<name>.predictions` has a folder for each result, which is a committed table, and for
+    each draft, which is an unfinished one. `<run>/<name>.pkl` is where `PickleWriter` writes.
+    """
 
     run: Location
     name: str
     step: int | None
 
     @staticmethod
-    def of(path: PathLike, name: str, step: Any = None) -> "PredictionStore":
+    def of(path: PathLike, name: str, step: int | None = None) -> "PredictionStore":
+        """Validates a user's arguments. It does not touch the file system."""
         run = locate(path)
-        if isinstance(name, str) and run.is_local and (cause := paths.why_reserved(f"{name}.pkl")):
+        cause = isinstance(name, str) and run.is_local and paths.why_reserved(f"{name}.pkl")
+        if cause:
             raise CheckpointError(f"{name!r} cannot name predictions in {path}: {cause}.")
         if not isinstance(name, str) or not paths.stays_inside(name) or "\0" in name:
             raise CheckpointError(f"{name!r} is not the name of a file within {path}.")
@@ -47,7 +60,7 @@ class PredictionStore:
         return self.run / f"{self.name}.pkl"
 
     def check_writable(self) -> None:
-        """Refuses a name that this file system takes for another that is stored already.
+        """Refuses a name that this file system cannot tell apart from one already stored.
 
         macOS and Windows ignore case, so writing `"Test"` would replace the results of `"test"`.
         """
@@ -56,7 +69,8 @@ class PredictionStore:
                 continue
             folder = self.run
             for part in paths.with_slashes(f"{self.name}{suffix}").split("/"):
-                if other := _other_spelling(part, folder.names()):
+                other = _other_spelling(part, folder.names())
+                if other:
                     raise CheckpointError(
                         f"Writing {self.name!r} would replace the predictions in {folder / other}, "
                         "because this file system ignores case. Use that spelling to replace "
@@ -65,21 +79,26 @@ class PredictionStore:
                 folder /= part
 
     def results(self) -> list[Commit]:
-        """Returns those of this step, oldest first."""
+        """Returns the results of this step, oldest first."""
         return [found for found in commit.commits(self.root) if step_of(found) == self.step]
 
     def drafts(self) -> list[Commit]:
+        """Returns the drafts of this step, oldest first."""
         return [found for found in drafts.unfinished(self.root) if step_of(found) == self.step]
 
-    def resumable(self) -> Iterator[tuple[Commit, Any]]:
-        """Yields the flushed drafts since the last result, newest first, each with its `share`."""
+    def resumable(self) -> Iterator[tuple[Commit, WriterTag | None]]:
+        """Yields the flushed drafts that are newer than the last result, newest first."""
         done = max((result.order for result in self.results()), default=0)
         for found in reversed(self.drafts()):
             if found.order > done and (found.folder / drafts.PROGRESS).exists():
                 yield found, manifest.Manifest(found.folder, drafts.PROGRESS).summary.get("share")
 
     def newest(self) -> Commit | None:
-        """Returns the result to read, or None if that is the pickle."""
+        """Returns the result that a reader opens, or None if the reader should open the pickle.
+
+        With no step, that is the result that has no step, or else the one written last at any
+        step. The pickle takes its place if the pickle was modified later.
+        """
         found = self.results() or (commit.commits(self.root) if self.step is None else [])
         if self.step is None and self.pickle.is_file():
             if not found:
@@ -97,17 +116,18 @@ class PredictionStore:
             return NotFoundError(f"There is no {sought}: {missing_path(self.run)}")
         if self.drafts():
             return NotFoundError(f"{self} was never closed. Finish it with resume=True.")
-        if steps := [str(step_of(found)) for found in commit.commits(self.root)]:
+        steps = [str(step_of(found)) for found in commit.commits(self.root)]
+        if steps:
             return NotFoundError(f"{self} does not exist. Its steps are {some(steps, 20)}.")
         pickles = [name.removesuffix(".pkl") for name in self.run.names() if name.endswith(".pkl")]
-        names = [*_names(self.run), *pickles]
+        names = [*_stored_names(self.run), *pickles]
         advice = f" {choices(self.name, names)}" if names else ""
         return NotFoundError(f"{self.run} has no {sought}.{advice}")
 
 
 def _other_spelling(name: str, listed: list[str]) -> str | None:
     """Returns the listed name that differs from `name` only in case, if `name` is not listed."""
-    # Some of Apple's file systems list an accent apart from its letter.
+    # Some macOS file systems list an accented letter as two code points.
     name, *others = (unicodedata.normalize("NFC", text) for text in (name, *listed))
     if name in others:
         return None
@@ -118,14 +138,30 @@ def step_of(found: Commit) -> int | None:
     return found.number if found.unit == "step" else None
 
 
-def _names(run: Location) -> list[str]:
+def _stored_names(run: Location) -> list[str]:
     below = [root.path.removeprefix(run.path) for root in commit.prediction_roots(run)]
     return [paths.with_slashes(path).lstrip("/").removesuffix(PREDICTIONS) for path in below]
 
 
 @dataclasses.dataclass(frozen=True)
 class PredictionInfo:
-    """One stored result. `path` is the folder of its Arrow files; `time` is seconds since 1970."""
+    """One finished table of predictions, as `list_predictions` describes it.
+
+    Attributes:
+        name: The name that was given to `PredictionWriter`.
+        step: The step that was given to the writer, or None.
+        rows: The number of rows.
+        metadata: The metadata that was given to the writer.
+        path: The folder that holds the Arrow files.
+        time: When the table was committed, in seconds since the Unix epoch.
+
+    Example:
+        >>> with jaxckpt.PredictionWriter("runs/a", "eval", metadata={"seed": 1}) as writer:
+        ...     writer.append({"labels": [0, 1, 1]})
+        >>> (info,) = jaxckpt.list_predictions("runs/a")
+        >>> info.rows, info.metadata
+        (3, {'seed': 1})
+    """
 
     name: str
     step: int | None
@@ -136,9 +172,27 @@ class PredictionInfo:
 
 
 def list_predictions(path: PathLike, name: str | None = None) -> list[PredictionInfo]:
-    """Returns what `PredictionWriter` has finished in a run, by name and step. Reads no rows."""
+    """Lists the tables that `PredictionWriter` has finished in a run, without reading any rows.
+
+    Pickles are not listed. A table whose manifest is damaged is left out, with a warning.
+
+    Args:
+        path: The run's folder, or its URL.
+        name: Lists only the tables of this name.
+
+    Returns:
+        A `PredictionInfo` for each table. Those of one name are together, in order of step.
+
+    Example:
+        >>> for step in (100, 200):
+        ...     with jaxckpt.PredictionWriter("runs/a", "eval_val", step=step) as writer:
+        ...         writer.append({"labels": [0, 1]})
+        >>> [(info.name, info.step) for info in jaxckpt.list_predictions("runs/a")]
+        [('eval_val', 100), ('eval_val', 200)]
+    """
     run = existing(path)
-    return [info for n in (_names(run) if name is None else [name]) for info in _infos(path, n)]
+    names = _stored_names(run) if name is None else [name]
+    return [info for each in names for info in _infos(path, each)]
 
 
 def _infos(path: PathLike, name: str) -> Iterator[PredictionInfo]:
@@ -151,6 +205,7 @@ def _infos(path: PathLike, name: str) -> Iterator[PredictionInfo]:
             with record.parsing():
                 rows, metadata, time = (record.summary[key] for key in ("rows", "metadata", "time"))
         except CorruptError as error:
+            # A result that a writer has just replaced is gone, and not damaged.
             if newest[step] in commit.commits(root):
                 warn(f"Leaving out predictions that are damaged: {error}")
             continue

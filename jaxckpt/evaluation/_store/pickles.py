@@ -1,4 +1,4 @@
-"""Predictions as single pickles, `<run>/<name>.pkl`."""
+"""Writes and reads predictions as one plain pickle, `<run>/<name>.pkl`."""
 
 import os
 import pickle
@@ -11,6 +11,7 @@ import numpy as np
 from jaxckpt._checkpoint.config import config_path
 from jaxckpt._errors import CheckpointError, MismatchError
 from jaxckpt._storage.location import PathLike
+from jaxckpt._typing import PyTree
 from jaxckpt.evaluation._store.directory import PredictionStore
 from jaxckpt.evaluation._store.reader import PredictionReader, read_pickled
 
@@ -23,10 +24,32 @@ class _PickleFile:
 
 
 class PickleWriter(_PickleFile):
-    """Writes `<path>/<name>.pkl`, which is its `.path`. Nothing is created before `write`."""
+    """Writes predictions as one plain pickle. Nothing is created until `write` is called.
 
-    def write(self, values: Any) -> None:
-        """Replaces the file with a pickle of `values`, durably and all or nothing."""
+    For predictions that are large, or that need checksums, use `PredictionWriter`.
+
+    Args:
+        path: The run's folder, or its URL.
+        name: The file's name, without `.pkl`.
+
+    Attributes:
+        path: The file, `<path>/<name>.pkl`.
+
+    Example:
+        >>> jaxckpt.PickleWriter("runs/a", "eval_test").path
+        'runs/a/eval_test.pkl'
+    """
+
+    def write(self, values: PyTree) -> None:
+        """Replaces the file atomically and durably.
+
+        Args:
+            values: Anything that can be pickled. Usually a dict of `logits` and `labels`.
+
+        Example:
+            >>> writer = jaxckpt.PickleWriter("runs/a", "eval_test")
+            >>> writer.write({"logits": np.eye(2), "labels": np.arange(2)})
+        """
         self._store.check_writable()
         self._file.parent.make_folder()
         try:
@@ -37,32 +60,85 @@ class PickleWriter(_PickleFile):
 
 
 class PickleReader(_PickleFile):
-    """Reads `<path>/<name>.pkl`, which is its `.path`. It runs no code unless `trusted`."""
+    """Reads the pickle that `PickleWriter` writes.
+
+    Args:
+        path: The run's folder, or its URL.
+        name: The file's name, without `.pkl`.
+        trusted: Whether the pickle may run code. By default, one that would raises
+            `UnsafePickleError`.
+
+    Attributes:
+        path: The file, `<path>/<name>.pkl`.
+
+    Example:
+        >>> jaxckpt.PickleReader("runs/a", "eval_test").path
+        'runs/a/eval_test.pkl'
+    """
 
     def __init__(self, path: PathLike, name: str, *, trusted: bool = False) -> None:
         super().__init__(path, name)
         self._trusted = trusted
 
-    def read(self) -> Any:
-        """Returns what the file holds, or the columns of a newer `PredictionWriter` result."""
+    def read(self) -> PyTree:
+        """Reads the predictions into memory.
+
+        Returns:
+            The object in the pickle. If `PredictionWriter` has written the same name more recently,
+            or there is no pickle, a dict of that table's columns.
+
+        Example:
+            >>> jaxckpt.PickleWriter("runs/a", "eval_test").write({"labels": np.arange(3)})
+            >>> jaxckpt.PickleReader("runs/a", "eval_test").read()
+            {'labels': array([0, 1, 2])}
+        """
         if self._store.newest() is None:
             return read_pickled(self._file, self._trusted)
         return PredictionReader(self._store.run.path, self._store.name).read()
 
 
 def create_writer(config: Any, key: str) -> PickleWriter:
-    """Returns a writer for `<config.path>/<key>.pkl`."""
+    """Creates a `PickleWriter` for the run that a config names.
+
+    Args:
+        config: A config with a `path`, such as the one from `default_config`.
+        key: The file's name, without `.pkl`.
+
+    Returns:
+        A writer for `<config.path>/<key>.pkl`.
+
+    Example:
+        >>> config = jaxckpt.default_config()
+        >>> config.path = "runs/a"
+        >>> jaxckpt.create_writer(config, "eval_test").path
+        'runs/a/eval_test.pkl'
+    """
     return PickleWriter(config_path(config), key)
 
 
 def load_predictions(
     path: PathLike, key: str = "eval", val_examples: int = 0, *, trusted: bool = False
 ) -> dict[str, Any]:
-    """Returns the logits and labels of `<key>_test`, and of `<key>_val` if `val_examples > 0`.
+    """Reads the logits and labels of a run's test split and, optionally, its validation split.
+
+    Each split may have been written by `PickleWriter` or by `PredictionWriter`.
+
+    Args:
+        path: The run's folder, or its URL.
+        key: The predictions are named `<key>_test` and `<key>_val`.
+        val_examples: If it is above 0, all of the validation split is read, whatever the number.
+        trusted: Whether a pickle may run code.
 
     Returns:
-        A new dict of `data`, `test_logits`, `test_labels`, `val_logits` and `val_labels`. The last
-        two are whole, whatever `val_examples` is, or else empty.
+        A dict of `test_logits`, `test_labels`, `val_logits` and `val_labels`. The last two are
+        empty arrays if the validation split was not read. It also has `data`, which is always
+        `{"groups": {}}`.
+
+    Example:
+        >>> writer = jaxckpt.PickleWriter("runs/a", "eval_test")
+        >>> writer.write({"logits": np.eye(2), "labels": np.arange(2)})
+        >>> jaxckpt.load_predictions("runs/a")["test_labels"]
+        array([0, 1])
     """
     result: dict[str, Any] = {"data": {"groups": {}}}
     for split in ("test", "val"):

@@ -1,56 +1,60 @@
-"""Runs a function over batches, into a writer."""
+"""Runs a model over batches, and writes its predictions."""
 
 import importlib.util
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TypeVar
 
-import numpy as np
+from numpy.typing import ArrayLike
 
-from jaxckpt._errors import CheckpointError
-from jaxckpt.evaluation._store.columns import differing, length
+from jaxckpt.evaluation._store.columns import Batch
 from jaxckpt.evaluation._store.writer import PredictionWriter
 
-_CARRIED = ("labels", "ids", "mask")
+_Input = TypeVar("_Input")
+
+_COPIED_FROM_BATCH = ("labels", "ids", "mask")
 
 
-def predict(fn: Callable[[Any], Any], batches: Iterable[Any], writer: PredictionWriter) -> None:
-    """Appends `fn(batch)` for each batch, under a progress bar.
+def predict(
+    fn: Callable[[_Input], Batch | ArrayLike], batches: Iterable[_Input], writer: PredictionWriter
+) -> None:
+    """Appends `fn(batch)` to a writer for each batch, with a progress bar.
 
     Args:
-        fn: Returns a dict of columns, in which `mask` is taken for the mask. Or it returns just the
-            logits, which are stored with any `labels`, `ids` and `mask` that the batch has.
-        writer: It is closed at the end, unless it is in a `with` block of the caller's.
+        fn: Returns a dict of columns to store. A `mask` entry is not stored: it drops the rows
+            where it is false. Or `fn` returns only the logits, and the `labels`, `ids` and `mask`
+            are taken from the batch, if the batch is a dict that has them.
+        batches: The inputs to `fn`.
+        writer: Receives the rows. It is closed at the end, unless you have entered it in a `with`
+            block.
+
+    Example:
+        >>> batches = [{"x": jnp.eye(2), "labels": jnp.arange(2)}] * 3
+        >>> writer = jaxckpt.PredictionWriter("runs/a", "eval_test")
+        >>> jaxckpt.predict(lambda batch: 2 * batch["x"], batches, writer)
+        >>> jaxckpt.PredictionReader("runs/a", "eval_test").read("labels")
+        {'labels': array([0, 1, 0, 1, 0, 1], dtype=int32)}
     """
     if not writer._is_entered:
         with writer:
             return predict(fn, batches, writer)
+    for index, batch in enumerate(_with_progress_bar(batches)):
+        output = fn(batch)
+        if isinstance(output, Mapping):
+            columns = dict(output)
+        else:
+            given = batch if isinstance(batch, Mapping) else {}
+            columns = {"logits": output} | {n: given[n] for n in _COPIED_FROM_BATCH if n in given}
+        mask = columns.pop("mask", None)
+        if index == 0:
+            writer._check_not_starting_over(columns, mask)
+        writer.append(columns, mask)
+
+
+def _with_progress_bar(batches: Iterable[_Input]) -> Iterable[_Input]:
+    """Adds a bar only where one can be drawn: on a terminal, or in Jupyter with ipywidgets."""
     from rich.console import Console
     from rich.progress import track
 
     console = Console(stderr=True)
-    is_seen = (
-        bool(importlib.util.find_spec("ipywidgets")) if console.is_jupyter else console.is_terminal
-    )
-    if is_seen:
-        batches = track(batches, "Predicting", console=console)
-    for index, batch in enumerate(batches):
-        columns = fn(batch)
-        if not isinstance(columns, Mapping):
-            given = batch if isinstance(batch, Mapping) else {}
-            columns = {"logits": columns, **{n: given[n] for n in _CARRIED if n in given}}
-        mask, columns = columns.get("mask"), {n: v for n, v in columns.items() if n != "mask"}
-        if index == 0 and "ids" not in columns and writer.rows == writer._resumed_rows > 0:
-            _check_goes_on(writer, columns, mask)
-        writer.append(columns, mask)
-
-
-def _check_goes_on(writer: PredictionWriter, columns: Mapping[str, Any], mask: Any) -> None:
-    """Without ids, a resumed evaluation that starts over would store its first rows twice."""
-    _, rows = writer._checked(columns, mask)
-    if size := min(length(rows), writer.rows):
-        stored = writer._appender.stored(np.arange(size))
-        if not any(differing(stored[name], rows[name][:size]).any() for name in rows):
-            raise CheckpointError(
-                f"{writer._store} has {writer.rows:,} rows already, and the batches start from the "
-                "first again. Skip those rows, or add an ids column."
-            )
+    can_draw = importlib.util.find_spec("ipywidgets") if console.is_jupyter else console.is_terminal
+    return track(batches, "Predicting", console=console) if can_draw else batches

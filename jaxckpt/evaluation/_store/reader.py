@@ -1,10 +1,11 @@
-"""Reads predictions, from the store or from a pickle."""
+"""Reads a table of predictions, from Arrow files or from a pickle."""
 
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jaxckpt._display import analysis_library, html_table
 from jaxckpt._errors import CheckpointError, CorruptError, MismatchError, NotFoundError, choices
@@ -15,17 +16,24 @@ from jaxckpt._run.saves import source_within_save
 from jaxckpt._storage.location import Location, PathLike
 from jaxckpt._storage.manifest import Manifest
 from jaxckpt._tree.dtypes import EXTENDED, HostArray
-from jaxckpt.evaluation._store.columns import checked_batch, length
+from jaxckpt._typing import PyTree
+from jaxckpt.evaluation._store.columns import checked_batch, row_count
 from jaxckpt.evaluation._store.directory import PredictionStore, step_of
 from jaxckpt.evaluation._store.table import ArrowTable
 
+if TYPE_CHECKING:
+    import pandas  # type: ignore[import-not-found, import-untyped, unused-ignore]
 
-def read_pickled(file: Location, trusted: bool) -> Any:
+
+def read_pickled(file: Location, trusted: bool) -> PyTree:
     return (source_within_save(file) or pickle_source(file.open(), trusted=trusted)).load()
 
 
 class PickledTable:
-    """A pickle's dict as a table. What has no value for each row is its metadata."""
+    """A pickled dict, with the reading interface of `ArrowTable`.
+
+    Its arrays and lists with one entry per row are the columns. The other entries are metadata.
+    """
 
     def __init__(self, file: Location, trusted: bool) -> None:
         found = read_pickled(file, trusted)
@@ -34,34 +42,48 @@ class PickledTable:
         arrays = {name: v for name, v in found.items() if np.ndim(v) if hasattr(v, "shape")}
         size = len(arrays.get("logits", next(iter(arrays.values()), ())))
         lists = {name: v for name, v in found.items() if isinstance(v, list)}
+        # Labels of the wrong length stay a column, so that the mismatch is reported.
         columns = {
             name: values
             for name, values in found.items()
             if name in arrays or name in lists
             if len(values) == size or not arrays or name == "labels"
         }
-        self.types, self._rows = checked_batch(columns, None, None, f"a table, in {file}")
+        self.types, self._rows = checked_batch(columns, None, None, f"the table in {file}")
         self.metadata = {name: value for name, value in found.items() if name not in columns}
 
     def __len__(self) -> int:
-        return length(self._rows)
+        return row_count(self._rows)
 
     def read(self, names: Sequence[str], rows: range | HostArray) -> Rows:
         return {name: self._rows[name][np.asarray(rows, np.int64)] for name in names}
 
 
 class PredictionReader:
-    """A stored table of predictions. Rows are read on request, under checksums.
+    """A stored table of predictions. Rows are read on request, and verified against checksums.
+
+    `len(reader)` is the number of rows, and `reader[name]` is a `PredictionColumn`. Like a dict,
+    a reader iterates over its column names.
 
     Args:
-        step: By default, the result that has no step, else the one written last. If
-            `<path>/<name>.pkl` is newer than that, it is read instead.
+        path: The run's folder, or its URL.
+        name: The name that was given to the writer.
+        step: The step that was given to the writer. By default, the table that has no step, or
+            else the one written last. If `<path>/<name>.pkl` is newer than that default, or is all
+            there is, the pickle is read instead.
         trusted: Whether such a pickle may run code.
 
     Attributes:
-        step: That of the result which was opened.
-        metadata: What was given to the writer.
-        path: The folder of its Arrow files, or the pickle.
+        step: The step of the table that was opened, or None if it has none.
+        metadata: The metadata that was given to the writer.
+        path: The folder of the Arrow files, or the pickle.
+
+    Example:
+        >>> with jaxckpt.PredictionWriter("runs/a", "eval_test", step=100) as writer:
+        ...     writer.append({"logits": np.eye(3), "labels": [0, 1, 1]})
+        >>> reader = jaxckpt.PredictionReader("runs/a", "eval_test")
+        >>> len(reader), reader.columns, reader.step
+        (3, ['logits', 'labels'], 100)
     """
 
     def __init__(
@@ -76,7 +98,7 @@ class PredictionReader:
                 self._table = ArrowTable.of(found.folder, record)
                 self._table.hold_open()
             except CorruptError:
-                # A writer may have replaced it just now, which is no damage.
+                # If a writer has just replaced this result, open the new one.
                 if store.newest() == found:
                     raise
                 continue
@@ -101,6 +123,7 @@ class PredictionReader:
 
     @property
     def columns(self) -> list[str]:
+        """The names of the columns."""
         return list(self._table.types)
 
     def __contains__(self, name: object) -> bool:
@@ -110,44 +133,106 @@ class PredictionReader:
         return iter(self.columns)
 
     def __getitem__(self, name: str) -> "PredictionColumn":
-        return PredictionColumn(self._table, *self._names([name]))
+        return PredictionColumn(self._table, *self._checked_names([name]))
 
-    def _names(self, columns: str | Sequence[str] | None) -> list[str]:
-        names = (
-            self.columns if columns is None else [columns] if isinstance(columns, str) else columns
-        )
+    def _checked_names(self, columns: str | Sequence[str] | None) -> list[str]:
+        if columns is None:
+            return self.columns
+        names = [columns] if isinstance(columns, str) else list(columns)
         for name in names:
             if name not in self:
                 raise NotFoundError(f"{self._store} has no column {name!r}. {choices(name, self)}")
-        return list(names)
+        return names
 
-    def read(self, columns: str | Sequence[str] | None = None) -> Rows:
-        """Returns whole columns. Strings and sequences are arrays of objects."""
-        return self._table.read(self._names(columns), range(len(self)))
+    def read(self, columns: str | Sequence[str] | None = None) -> dict[str, HostArray]:
+        """Reads whole columns into memory.
 
-    def batches(self, size: int, columns: str | Sequence[str] | None = None) -> Iterator[Rows]:
-        """Yields `size` rows at a time, and at the end those that are left."""
+        Args:
+            columns: The name of a column, or several names. By default, all columns.
+
+        Returns:
+            A dict of NumPy arrays. Strings and variable-length sequences have `dtype=object`.
+
+        Example:
+            >>> with jaxckpt.PredictionWriter("runs/a", "eval_test") as writer:
+            ...     writer.append({"ids": ["a", "b", "c"], "labels": [0, 1, 1]})
+            >>> reader = jaxckpt.PredictionReader("runs/a", "eval_test")
+            >>> reader.read()
+            {'ids': array(['a', 'b', 'c'], dtype=object), 'labels': array([0, 1, 1])}
+        """
+        return self._table.read(self._checked_names(columns), range(len(self)))
+
+    def batches(
+        self, size: int, columns: str | Sequence[str] | None = None
+    ) -> Iterator[dict[str, HostArray]]:
+        """Reads the table one batch at a time.
+
+        Args:
+            size: The number of rows in a batch. The last batch may have fewer.
+            columns: The name of a column, or several names. By default, all columns.
+
+        Returns:
+            An iterator over dicts of NumPy arrays.
+
+        Example:
+            >>> with jaxckpt.PredictionWriter("runs/a", "eval_test") as writer:
+            ...     writer.append({"ids": ["a", "b", "c"], "labels": [0, 1, 1]})
+            >>> reader = jaxckpt.PredictionReader("runs/a", "eval_test")
+            >>> list(reader.batches(2, "labels"))
+            [{'labels': array([0, 1])}, {'labels': array([1])}]
+        """
         if (whole_number(size) or 0) < 1:
-            raise CheckpointError(f"A batch's size must be a positive integer, not {size!r}.")
-        names, rows = self._names(columns), range(len(self))
+            raise CheckpointError(f"The batch size must be a positive integer, not {size!r}.")
+        names, rows = self._checked_names(columns), range(len(self))
         return (self._table.read(names, rows[start : start + size]) for start in rows[::size])
 
-    def to_pandas(self, columns: str | Sequence[str] | None = None) -> Any:
-        """Returns a DataFrame, with an array in each cell of a column that has more axes."""
-        pandas = analysis_library("pandas", "to_pandas")
-        return pandas.DataFrame(
-            {name: _cells(values) for name, values in self.read(columns).items()}
+    def to_pandas(self, columns: str | Sequence[str] | None = None) -> "pandas.DataFrame":
+        """Reads whole columns into a DataFrame. It needs pandas, from the `analysis` extra.
+
+        Args:
+            columns: The name of a column, or several names. By default, all columns.
+
+        Returns:
+            A DataFrame with a row for each example. A column with more than one axis has an array
+            in each cell. A column of scalars in a dtype that pandas lacks, such as bfloat16,
+            becomes float32.
+
+        Example:
+            >>> with jaxckpt.PredictionWriter("runs/a", "eval_test") as writer:
+            ...     writer.append({"ids": ["a", "b", "c"], "labels": [0, 1, 1]})
+            >>> reader = jaxckpt.PredictionReader("runs/a", "eval_test")
+            >>> reader.to_pandas().query("labels == 1")["ids"].tolist()
+            ['b', 'c']
+        """
+        data_frame = analysis_library("pandas", "to_pandas").DataFrame
+        return data_frame(
+            {name: _for_pandas(values) for name, values in self.read(columns).items()}
         )
 
 
-def _cells(values: HostArray) -> Any:
+def _for_pandas(values: HostArray) -> HostArray | list[HostArray]:
     if values.ndim > 1:
         return list(values)
     return values.astype(np.float32) if values.dtype.name in EXTENDED else values
 
 
 class PredictionColumn:
-    """One column, indexed like an array. Only the rows that are asked for are read."""
+    """One column of a `PredictionReader`, which `reader[name]` returns.
+
+    Index it like a NumPy array, with integers, slices, lists or masks, to read only those rows.
+    `np.asarray(column)` reads all of it.
+
+    Attributes:
+        shape: The shape of the whole column, with the rows first.
+        dtype: The dtype of the arrays that it returns.
+
+    Example:
+        >>> with jaxckpt.PredictionWriter("runs/a", "eval_test") as writer:
+        ...     writer.append({"logits": np.eye(3)})
+        >>> logits = jaxckpt.PredictionReader("runs/a", "eval_test")["logits"]
+        >>> logits.shape, logits[1]
+        ((3, 3), array([0., 1., 0.]))
+    """
 
     def __init__(self, table: ArrowTable | PickledTable, name: str) -> None:
         self._table, self._name = table, name
@@ -161,22 +246,27 @@ class PredictionColumn:
     def __repr__(self) -> str:
         return f"<column {self._name}: {len(self):,} rows of {self._type}>"
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> HostArray:
         return np.asarray(self[:], dtype)
 
+    @overload
+    def __getitem__(self, index: slice | list[int] | HostArray) -> HostArray: ...
+    @overload
+    def __getitem__(self, index: object) -> HostArray | np.generic | str | bytes: ...
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, tuple):
             first, rest = index[0] if index else ..., index[1:]
             if not isinstance(first, slice | int):
                 return self[:][index]
-            return self[first][(slice(None), *rest) if isinstance(first, slice) else rest]
+            selected: Any = self[first]
+            return selected[(slice(None), *rest) if isinstance(first, slice) else rest]
         if isinstance(index, slice):
             rows = range(len(self))[index]
-            values = self._read(rows if rows.step > 0 else rows[::-1])
-            return values if rows.step > 0 else values[::-1]
+            return self._read(rows) if rows.step > 0 else self._read(rows[::-1])[::-1]
         if index is not ... and np.ndim(index) == 0:
             row = range(len(self))[operator.index(index)]
             return self._read(range(row, row + 1))[0]
+        # The table reads rows in ascending order, so the order asked for is restored afterwards.
         wanted = np.arange(len(self))[index]
         distinct, order = np.unique(wanted, return_inverse=True)
         return self._read(distinct)[order.reshape(wanted.shape)]

@@ -6,40 +6,49 @@ from types import TracebackType
 from typing import Any, Self
 
 import jax
+import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxckpt._errors import CheckpointError, MismatchError, warn
 from jaxckpt._formats.arrow import Rows
 from jaxckpt._plain_data import is_mapping, to_record, whole_number
 from jaxckpt._processes.group import DEFAULT_TIMEOUT, SINGLE_PROCESS, ProcessGroup, check_timeout
-from jaxckpt._storage import drafts
 from jaxckpt._storage.commit import Commit
 from jaxckpt._storage.location import PathLike
-from jaxckpt._storage.manifest import Manifest
 from jaxckpt.evaluation._store.appender import TableAppender
-from jaxckpt.evaluation._store.columns import ColumnTypes
-from jaxckpt.evaluation._store.directory import PredictionStore
-from jaxckpt.evaluation._store.own_rows import own_rows
+from jaxckpt.evaluation._store.columns import Batch, ColumnTypes, row_count, rows_that_differ
+from jaxckpt.evaluation._store.directory import PredictionStore, WriterTag
+from jaxckpt.evaluation._store.sharded import rows_of_this_process
 from jaxckpt.evaluation._store.table import ArrowTable
 
 
 class PredictionWriter:
-    """Writes a table of predictions batch by batch. Readers see it only after a clean `close`.
+    """Writes a table of predictions, one batch at a time.
 
-    As a context manager it closes on leaving. After an exception it leaves the earlier result in
-    place, and keeps what was flushed for a resume.
+    Readers see the table only after `close`, which leaving a `with` block calls. If the block
+    raises, the earlier table of that name stays in place, and the flushed rows are kept for a
+    writer with `resume=True`.
 
-    In a job of several processes each opens it, appends its own rows and closes it. Closing waits
-    for all of them, and makes one table.
+    In a `jax.distributed` job, every process opens the writer, appends its own rows and closes it.
+    Closing waits for all processes, and merges their rows into one table.
 
     Args:
         path: The run's folder, or its URL.
-        name: What to call the predictions, such as `"eval_test"`.
-        step: Keeps them apart from those of other steps.
-        metadata: A dict to store with them, as JSON.
-        expected_rows: Makes `close` refuse any other number of rows, over all processes.
-        resume: Whether to go on from the last flush of an unfinished attempt, if there is one.
-        alone: Whether this process writes the whole table, though the job has others.
-        timeout: How many seconds it waits for the other processes, on opening and on closing.
+        name: The name of the predictions, such as `"eval_test"`.
+        step: The training step that they belong to. Each step has its own table.
+        metadata: A dict to store with the table, as JSON.
+        expected_rows: If given, `close` refuses any other number of rows, over all processes.
+        resume: Whether to continue from the last flush of an unfinished writer, if there was one.
+            That writer must have had the same `metadata`.
+        alone: Whether this process writes the whole table, although the job has other processes.
+        timeout: How many seconds to wait for the other processes, on opening and on closing.
+
+    Example:
+        >>> with jaxckpt.PredictionWriter("runs/a", "eval_test") as writer:
+        ...     for _ in range(3):
+        ...         writer.append({"logits": jnp.eye(2), "labels": jnp.arange(2)})
+        >>> len(jaxckpt.PredictionReader("runs/a", "eval_test"))
+        6
     """
 
     def __init__(
@@ -60,7 +69,9 @@ class PredictionWriter:
             raise CheckpointError(f"metadata must be a dict, not {metadata!r}.")
         self._expected = None if expected_rows is None else whole_number(expected_rows)
         if expected_rows is not None and (self._expected is None or self._expected < 0):
-            raise CheckpointError(f"expected_rows must be a whole number, not {expected_rows!r}.")
+            raise CheckpointError(
+                f"expected_rows must be an integer from 0 up, not {expected_rows!r}."
+            )
         check_timeout(timeout)
         self._metadata = to_record({} if metadata is None else metadata)
         self._group = SINGLE_PROCESS
@@ -68,30 +79,33 @@ class PredictionWriter:
             task = f"writing {self._store} (for one process to write it all, pass alone=True)"
             self._group = ProcessGroup.of_all(task, timeout)
         self._is_closed = self._is_entered = False
-        unfinished, share = self._attempt(resume)
-        self._appender = TableAppender(self._store, self._metadata, share)
+        unfinished, tag = self._find_draft(resume)
+        self._appender = TableAppender(self._store, self._metadata, tag)
         self._group.run_on_all("resuming", lambda: self._appender.resume(unfinished))
         self._resumed_rows = self.rows
 
-    def _attempt(self, resume: bool) -> tuple[Commit | None, Any]:
-        """Returns the draft to go on with, if any, and what tells it from those of the others."""
-        group, found = self._group, {}
-        place = None if group.size == 1 else [group.index, group.size]
+    def _find_draft(self, resume: bool) -> tuple[Commit | None, WriterTag | None]:
+        """Returns the draft that this process resumes, if any, and the tag for its draft."""
+        group = self._group
+        process = None if group.size == 1 else [group.index, group.size]
+        drafts_by_attempt: dict[int, Commit] = {}
 
-        def newest() -> int:
-            for draft, share in self._store.resumable() if resume else ():
-                if (share and share[:2]) == place:
-                    found[attempt := share[2] if share else 0] = draft
-                    return int(attempt)
+        def newest_attempt() -> int:
+            for draft, tag in self._store.resumable() if resume else ():
+                if (tag and tag[:2]) == process:
+                    attempt = int(tag[2]) if tag else 0
+                    drafts_by_attempt[attempt] = draft
+                    return attempt
             return 0
 
-        # A process that died before its first flush must not fall back on an older attempt.
-        attempt = max(
-            group.all_gather(f"opening {self._store.name} at step {self._store.step}", newest)
-        )
-        if place is None:
-            return found.get(0), None
-        return found.get(attempt), [*place, attempt or group.broadcast("opening", time.time_ns)]
+        # All processes resume the newest attempt that any of them flushed. A process that flushed
+        # nothing in that attempt starts from no rows, and not from its draft of an older attempt.
+        step = f"opening {self._store.name} at step {self._store.step}"
+        attempt = max(group.all_gather(step, newest_attempt))
+        unfinished = drafts_by_attempt.get(attempt)
+        if process is None:
+            return unfinished, None
+        return unfinished, [*process, attempt or group.broadcast("opening", time.time_ns)]
 
     def __repr__(self) -> str:
         return f"<PredictionWriter for {self._store}, {self.rows:,} rows>"
@@ -112,40 +126,89 @@ class PredictionWriter:
 
     @property
     def rows(self) -> int:
-        """How many rows this process has kept, those of a resumed attempt included."""
+        """The number of rows that this process has kept, including those that it resumed."""
         return self._appender.rows
 
-    def append(self, columns: Mapping[str, Any], mask: Any = None) -> None:
-        """Adds a batch. The arrays may be changed or donated as soon as it returns.
+    def append(self, columns: Batch, mask: ArrayLike | None = None) -> None:
+        """Adds a batch of rows. The arrays may be modified or donated as soon as this returns.
+
+        The first batch fixes the names, dtypes and row shapes of the columns.
 
         Args:
-            columns: Arrays with a row for each example, or lists of strings or of sequences. With
-                one named `ids`, an example that is stored already is dropped. Of arrays that are
-                sharded over several processes, each takes its own rows.
-            mask: False for each row that is padding.
+            columns: A dict of columns, each with one row per example: an array, or a list of
+                numbers, strings or variable-length sequences. If there is a column named `ids`, a
+                row whose id is already stored is dropped. From arrays that are sharded over
+                several processes, each process takes the rows that it holds.
+            mask: One boolean per row. Rows where it is false, such as padding, are dropped.
 
         Raises:
-            MismatchError: If it does not fit the first batch, or repeats an id with other values.
-                None of it is kept, and the writer can go on.
+            MismatchError: If the batch does not match the first one, or repeats an id with
+                different values. No row of the batch is kept, and the writer stays usable.
+
+        Example:
+            >>> with jaxckpt.PredictionWriter("runs/a", "eval_test") as writer:
+            ...     writer.append({"ids": [7, 8, 0], "labels": [1, 0, 0]}, mask=[True, True, False])
+            ...     writer.append({"ids": [8, 9], "labels": [0, 1]})  # 8 is already stored.
+            >>> writer.rows
+            3
         """
         self._check_open()
         self._appender.append(*self._checked(columns, mask))
 
-    def _checked(self, columns: Mapping[str, Any], mask: Any) -> tuple[ColumnTypes, Rows]:
+    def _checked(self, columns: Batch, mask: ArrayLike | None) -> tuple[ColumnTypes, Rows]:
         if self._group.size > 1:
-            columns, mask = own_rows(columns, mask, str(self._store))
+            columns, mask = rows_of_this_process(columns, mask, str(self._store))
         return self._appender.checked(columns, mask)
 
+    def _check_not_starting_over(self, columns: Batch, mask: ArrayLike | None) -> None:
+        """Refuses the first batch after a resume if it equals the first rows already stored.
+
+        Without an `ids` column, nothing else would keep those rows from being stored twice.
+        """
+        has_just_resumed = self.rows == self._resumed_rows > 0
+        if "ids" in columns or not has_just_resumed:
+            return
+        _, rows = self._checked(columns, mask)
+        size = min(row_count(rows), self.rows)
+        if not size:
+            return
+        stored = self._appender.read(np.arange(size))
+        if not any(rows_that_differ(stored[name], rows[name][:size]).any() for name in rows):
+            raise CheckpointError(
+                f"{self._store} resumed with {self.rows:,} rows, but the batches start from the "
+                "first example again. Skip those rows, or add an ids column."
+            )
+
     def flush(self) -> None:
-        """Makes the rows so far durable, so that `resume=True` goes on from here."""
+        """Makes the rows so far durable, so that a writer with `resume=True` continues from here.
+
+        `append` also flushes, once 256 MiB or 60 seconds have passed since the last flush.
+
+        Example:
+            >>> writer = jaxckpt.PredictionWriter("runs/a", "eval_test")
+            >>> writer.append({"labels": [0, 1]})
+            >>> writer.flush()  # Suppose that the process is killed here.
+            >>> with jaxckpt.PredictionWriter("runs/a", "eval_test", resume=True) as resumed:
+            ...     print(resumed.rows)
+            2
+        """
         self._check_open()
         self._appender.flush()
 
     def close(self) -> None:
-        """Commits the predictions durably, in place of any of the same name and step.
+        """Commits the table durably, replacing any earlier one of the same name and step.
+
+        Calling it again does nothing.
 
         Raises:
-            MismatchError: If there are not `expected_rows`. They are flushed, and it stays open.
+            MismatchError: If the number of rows is not `expected_rows`. The rows are flushed, so
+                you can append the rest to this writer, or resume with a new one.
+            CheckpointError: If there are no rows, and an earlier table would be replaced.
+
+        Example:
+            >>> writer = jaxckpt.PredictionWriter("runs/a", "eval_test", expected_rows=2)
+            >>> writer.append({"labels": [0, 1]})
+            >>> writer.close()
         """
         if self._is_closed:
             return
@@ -156,7 +219,7 @@ class PredictionWriter:
             self._commit(self._appender)
         else:
             names = self._group.all_gather("closing", self._flushed_folder)
-            self._group.broadcast("joining", lambda: self._join(names))
+            self._group.broadcast("joining", lambda: self._merge(names))
             self._group.run_on_all("closing", self._appender.discard)
         self._is_closed = True
 
@@ -164,37 +227,37 @@ class PredictionWriter:
         self.flush()
         return self._appender.table.folder.name
 
-    def _join(self, names: list[str]) -> None:
-        """Copies the processes' rows into one table, with each id once."""
-        folders = [self._store.root / name for name in names]
-        tables = [ArrowTable.of(folder, Manifest(folder, drafts.PROGRESS)) for folder in folders]
-        whole = TableAppender(self._store, self._metadata, ["all"])
+    def _merge(self, draft_names: list[str]) -> None:
+        """Copies the drafts of all processes into one table, with each id once, and commits it."""
+        tables = [ArrowTable.of_draft(self._store.root / name) for name in draft_names]
+        merged = TableAppender(self._store, self._metadata, ["all"])
         try:
             for table in tables:
-                if len(table) and whole.rows and table.types != whole.table.types:
+                if len(table) and merged.rows and table.types != merged.table.types:
                     raise MismatchError(
-                        f"The processes wrote other columns to {self._store}: "
-                        f"{_listed(whole.table.types)}, and {_listed(table.types)}."
+                        f"The processes wrote different columns to {self._store}: "
+                        f"{_describe(merged.table.types)}, and {_describe(table.types)}."
                     )
                 for rows in table.batches():
-                    whole.append(whole.table.types if whole.rows else table.types, rows)
-            whole.table.types = whole.table.types or tables[0].types
-            self._commit(whole)
+                    merged.append(merged.table.types if merged.rows else table.types, rows)
+            merged.table.types = merged.table.types or tables[0].types
+            self._commit(merged)
         except BaseException:
-            whole.discard()
+            merged.discard()
             raise
-        sums = [[chunk.checksum for chunk in table.chunks] for table in tables]
-        if "ids" not in whole.table.types and whole.rows and all(s == sums[0] for s in sums):
+        checksums = {tuple(info.checksum for info in table.record_batches) for table in tables}
+        if "ids" not in merged.table.types and merged.rows and len(checksums) == 1:
             warn(
-                f"Every process wrote the very same rows to {self._store}, and with no ids column "
-                f"each is there {len(tables)} times. Add ids, or write from one, with alone=True."
+                f"Every process wrote the very same rows to {self._store}. There is no ids column, "
+                f"so each row is stored {len(tables)} times. Add ids, or write from one process "
+                "with alone=True."
             )
 
     def _commit(self, appender: TableAppender) -> None:
         if self._expected not in (None, appender.rows):
             raise MismatchError(
                 f"{self._store} has {appender.rows:,} rows, and {self._expected:,} were expected. "
-                "They are kept: open it with resume=True to go on."
+                "The rows are kept: to add the rest, open a writer with resume=True."
             )
         appender.commit()
 
@@ -203,9 +266,10 @@ class PredictionWriter:
             raise CheckpointError(f"The writer for {self._store} is closed.")
         if self._appender.has_stopped:
             raise CheckpointError(
-                f"The writer for {self._store} has stopped. Open another with resume=True."
+                f"The writer for {self._store} has stopped after an error. To continue from "
+                "its last flush, open a new writer with resume=True."
             )
 
 
-def _listed(types: ColumnTypes) -> str:
+def _describe(types: ColumnTypes) -> str:
     return " ".join(f"{name}:{kind}" for name, kind in types.items())
