@@ -1,15 +1,23 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8
 
-.PHONY: demo test test-without-torch test-colab lint format faults
+.PHONY: demo test test-all test-without-torch test-colab lint format faults
 .PHONY: bench bench-limits bench-resume bench-sharded bench-torch bench-convert bench-predictions zoo
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/train.py --config=configs/digits.py $(ARGS)
 
-test test-without-torch: %: $(VENV)/.has-%
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+# A `-m` in ARGS replaces this one, so write ARGS='-m "torch and not slow"'.
+test: $(VENV)/.has-test
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: $(VENV)/.has-test
+	$(PYTEST) $(ARGS)
+
+test-without-torch: $(VENV)/.has-test-without-torch
+	$(PYTEST) $(ARGS)
 
 test-colab:
 	PIP_CONSTRAINT=colab/constraints.txt $(MAKE) test-without-torch VENV=$(VENV)-colab

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import gc
 import itertools
+import math
 import os
 import random
 import shutil
@@ -17,9 +18,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
-import chart
 import jax
 import numpy as np
 from absl import app, flags, logging
@@ -30,10 +31,20 @@ import jaxckpt
 
 ROUNDS = flags.DEFINE_integer("rounds", 5, "How many times each contestant runs.")
 FOLDER = flags.DEFINE_string("folder", ".", "A folder on the disk to measure.")
-CHART = flags.DEFINE_string("chart", None, "Draw the medians into this file.")
+ONLY = flags.DEFINE_list("only", "large,many,startup", "The parts to measure.")
 MEMORY = flags.DEFINE_enum("memory", None, ["save", "restore"], "Measure this, in this process.")
 
 OPERATIONS = ("save", "cold restore", "warm restore", "pause")
+# How many times faster than another tool jaxckpt should be. For the other restores it is 1.
+SPEEDUPS = {
+    "large": {
+        ("save", "raw write"): 1,
+        ("save", "safetensors"): 1,
+        ("warm restore", "safetensors"): 1.5,
+        ("warm restore", "Orbax"): 4,
+    },
+    "many": {("save", "Orbax"): 20, ("warm restore", "Orbax"): 12, ("pause", "Orbax"): 10},
+}
 
 
 @contextlib.contextmanager
@@ -101,19 +112,30 @@ def params_only(backend: str, folder: Path) -> dict[str, float]:
 
 
 def import_ratio() -> float:
-    """Returns the time of `import jaxckpt` over that of the `import jax` within it."""
+    """Returns the time to import JAX and `jaxckpt.Checkpoint`, over the time for JAX alone."""
     code = (
-        "from time import perf_counter as now; a = now(); import jax; b = now(); import jaxckpt;"
-        "print((now() - a) / (b - a))"
+        "from time import perf_counter as now; a = now(); import jax; b = now();"
+        "from jaxckpt import Checkpoint, load, save; print((now() - a) / (b - a))"
     )
     runs = [subprocess.check_output([sys.executable, "-c", code]) for _ in range(ROUNDS.value)]
     return statistics.median(map(float, runs))
 
 
+def help_ratio() -> float:
+    """Returns the time of `jaxckpt --help` over that of a process that only imports JAX."""
+
+    def seconds(*arguments: str) -> float:
+        return timed(lambda: subprocess.check_output([sys.executable, *arguments]))[0]
+
+    return statistics.median(
+        seconds("-m", "jaxckpt", "--help") / seconds("-c", "import jax")
+        for _ in range(ROUNDS.value)
+    )
+
+
 def memory_share(operation: str, folder: Path) -> float:
     """Returns the extra peak memory of one operation on the large state, as a share of it."""
-    tool, (leaves, shape) = Jaxckpt("pickle"), STATES["large"]
-    size = leaves * np.prod(shape) * 4
+    tool, size = Jaxckpt("pickle"), 4 * sum(map(math.prod, STATES["large"]))
     if operation == "save":
         tree = random_state("large")
         return extra_peak_bytes(lambda: tool.save(folder, tree)) / size
@@ -126,40 +148,50 @@ def memory_in_new_process(operation: str, folder: Path) -> float:
     return float(subprocess.check_output(command))
 
 
-def targets(large: dict, many: dict, folder: Path) -> list[list[str]]:
-    rows = []
+def target_row(what: str, value: float, target: str, is_met: bool) -> list[str]:
+    return [what, f"{value:.3g}", target, "yes" if is_met else "NO"]
 
-    def faster(what: str, times: dict, operation: str, peer: str, target: float) -> None:
+
+def at_most(what: str, value: float, target: float) -> list[str]:
+    return target_row(what, value, f"<= {target}", value <= target)
+
+
+def speed_targets(state: str, times: dict[tuple[str, str], float]) -> Iterator[list[str]]:
+    """Yields a row for each comparison of jaxckpt's time with another tool's."""
+    restores = itertools.product(OPERATIONS[1:3], ("safetensors", "pickle", "Orbax"))
+    for (operation, peer), target in (dict.fromkeys(restores, 1) | SPEEDUPS[state]).items():
         ratio = times[peer, operation] / times["jaxckpt", operation]
-        rows.append([f"{what}: times faster than {peer}", ratio, f">= {target}", ratio >= target])
+        what = f"{state} {operation}: times faster than {peer}"
+        yield target_row(what, ratio, f">= {target}", ratio >= target)
+    for operation in OPERATIONS[:3]:
+        ratio = times["jaxckpt, Orbax backend", operation] / times["Orbax", operation]
+        yield at_most(f"{state} {operation}: Orbax backend / Orbax", ratio, 1.15)
 
-    def at_most(what: str, value: float, target: float) -> None:
-        rows.append([what, value, f"<= {target}", value <= target])
 
-    for peer in ("raw write", "safetensors"):
-        faster("large save", large, "save", peer, 1)
-    goals = {("large warm restore", "safetensors"): 1.5, ("large warm restore", "Orbax"): 4}
-    goals["many warm restore", "Orbax"] = 12
-    for (name, times), operation, peer in itertools.product(
-        {"large": large, "many": many}.items(), OPERATIONS[1:3], ("safetensors", "pickle", "Orbax")
-    ):
-        what = f"{name} {operation}"
-        faster(what, times, operation, peer, goals.get((what, peer), 1))
-    at_most("large pause / full save", large["jaxckpt", "pause"] / large["jaxckpt", "save"], 0.05)
-    faster("many save", many, "save", "Orbax", 20)
-    faster("many pause", many, "pause", "Orbax", 10)
+def large_targets(folder: Path) -> Iterator[list[str]]:
+    times = race("large", folder)
+    yield from speed_targets("large", times)
+    pause = times["jaxckpt", "pause"] / times["jaxckpt", "save"]
+    yield at_most("large pause / full save", pause, 0.05)
     for operation, most in {"save": 0.1, "restore": 0.15}.items():
         share = memory_in_new_process(operation, folder / "memory")
-        at_most(f"large {operation}: extra memory / state", share, most)
+        yield at_most(f"large {operation}: extra memory / state", share, most)
     for backend in ("pickle", "orbax"):
         for what, share in params_only(backend, folder).items():
-            at_most(f"a quarter, {backend}: {what}", share, 0.26 if "bytes" in what else 0.3)
-    at_most("import jaxckpt / import jax", import_ratio(), 1.15)
-    for name, times in (("large", large), ("many", many)):
-        for operation in OPERATIONS[:3]:
-            ratio = times["jaxckpt, Orbax backend", operation] / times["Orbax", operation]
-            at_most(f"{name} {operation}: Orbax backend / Orbax", ratio, 1.15)
-    return [[what, f"{value:.3g}", goal, "yes" if met else "NO"] for what, value, goal, met in rows]
+            yield at_most(f"a quarter, {backend}: {what}", share, 0.26 if "bytes" in what else 0.3)
+
+
+def many_targets(folder: Path) -> Iterator[list[str]]:
+    return speed_targets("many", race("many", folder))
+
+
+def startup_targets(folder: Path) -> Iterator[list[str]]:
+    yield at_most("import jaxckpt.Checkpoint / import jax", import_ratio(), 1.15)
+    yield at_most("jaxckpt --help / import jax", help_ratio(), 0.6)
+
+
+PARTS = {"large": large_targets, "many": many_targets, "startup": startup_targets}
+flags.register_validator(ONLY, lambda names: set(names) <= set(PARTS), f"Choose from {[*PARTS]}.")
 
 
 def main(argv: list[str]) -> None:
@@ -169,10 +201,8 @@ def main(argv: list[str]) -> None:
         return
     with tempfile.TemporaryDirectory(prefix="benchmark-", dir=FOLDER.value) as name:
         folder = Path(name).resolve()
-        large, many = race("large", folder), race("many", folder)
-        print_table(["ratio", "measured", "target", "met"], targets(large, many, folder))
-    if CHART.value:
-        chart.draw({"1 GiB in 64 leaves": large, "5,000 leaves of 16 KiB": many}, CHART.value)
+        rows = [row for part in ONLY.value for row in PARTS[part](folder)]
+    print_table(["ratio", "measured", "target", "met"], rows)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The states of the checkpoint benchmark, and how each tool saves and restores one."""
 
+import itertools
 import pickle
 from collections.abc import Callable
 from pathlib import Path
@@ -12,14 +13,29 @@ from measure import sync_all
 
 import jaxckpt
 
-STATES = {"large": (64, (2048, 2048)), "many": (5000, (64, 64))}
+WIDTHS = (32, 48, 64, 96, 128)
+# Dense kernels, biases and convolution kernels, from 128 B to 64 KiB.
+MIXED_SHAPES = [
+    *itertools.product(WIDTHS, WIDTHS),
+    *((width,) for width in WIDTHS),
+    (3, 3, 16, 16),
+    (3, 3, 16, 32),
+]
+STATES = {
+    "large": [(2048, 2048)] * 64,
+    "many": list(itertools.islice(itertools.cycle(MIXED_SHAPES), 5000)),
+}
+"""The shape of each leaf of each state."""
+
 Tree = dict[str, jax.Array]
 
 
 def random_state(name: str) -> Tree:
-    leaves, shape = STATES[name]
-    draw = jax.jit(lambda seed: jax.random.normal(jax.random.key(seed), shape))
-    return jax.block_until_ready({f"leaf_{index}": draw(index) for index in range(leaves)})
+    draw = jax.jit(
+        lambda seed, shape: jax.random.normal(jax.random.key(seed), shape), static_argnums=1
+    )
+    leaves = {f"leaf_{index}": draw(index, shape) for index, shape in enumerate(STATES[name])}
+    return jax.block_until_ready(leaves)
 
 
 class Jaxckpt:

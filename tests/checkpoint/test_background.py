@@ -65,6 +65,7 @@ def test_jax_array_that_shares_numpy_memory_is_captured_at_the_call(run, backend
     assert [float(array.max()) for array in ckpt.restore().params] == [0] * 8
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_any_line_leaves_the_process_able_to_save_and_to_exit(run):
     code = """
         import faulthandler, itertools, os, threading, jaxckpt, numpy as np

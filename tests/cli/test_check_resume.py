@@ -14,6 +14,7 @@ def test_sound_script_passes_also_through_a_shell_and_below_the_scratch_folder(c
     assert "PASS: Killed after save 15 and restarted" in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "result", "cause"),
     [

@@ -5,6 +5,8 @@ import zoo
 
 import jaxckpt
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", zoo.SMALL)
 def test_small_model_converts_into_the_flax_class_of_transformers(name):

@@ -13,6 +13,8 @@ from helpers import ROOT, assert_same, steps
 import jaxckpt
 from jaxckpt import training
 
+pytestmark = pytest.mark.slow
+
 
 def train_command(run, *flags, config="digits"):
     script = [sys.executable, ROOT / "examples/train.py", f"--config={ROOT}/configs/{config}.py"]

@@ -7,6 +7,8 @@ import pytest
 from helpers import ROOT
 from scenarios import SCENARIOS
 
+pytestmark = pytest.mark.slow
+
 
 def campaign(script, *arguments, **options):
     command = [sys.executable, ROOT / "faults" / script, *arguments]

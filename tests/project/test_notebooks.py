@@ -27,6 +27,7 @@ def test_notebooks_share_the_first_cell_that_ci_installs_with():
     assert len(first) > 1 and len(set(first)) == 1
 
 
+@pytest.mark.slow
 def test_train_and_resume(tmp_path):
     text, pictures = shown("1_train_and_resume", tmp_path)
     assert "Starting at epoch 9" in text
@@ -34,6 +35,7 @@ def test_train_and_resume(tmp_path):
     assert pictures == 1
 
 
+@pytest.mark.slow
 def test_convert_and_finetune(tmp_path, torch):
     try:
         jaxckpt.read_torch("hf://microsoft/resnet-50")
@@ -47,6 +49,7 @@ def test_convert_and_finetune(tmp_path, torch):
     assert pictures == 1
 
 
+@pytest.mark.slow
 def test_compare_and_analyse(tmp_path):
     text, pictures = shown("3_compare_and_analyse", tmp_path)
     assert 94.5 < float(re.search(r"Coverage: (\S+)%", text)[1]) < 96

@@ -44,6 +44,7 @@ def die(run, backend, step, operation):
     python(DIE_AT_OPERATION, run, backend, step, operation, status=-signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_no_kill_loses_a_finished_save_or_mixes_two(run, backend):
     rng = random.Random(0)
     for _ in range(8):

@@ -283,6 +283,7 @@ def test_killed_writer_loses_nothing_and_its_remains_are_cleared(s3, server, req
     assert_goes_on_from(s3, acknowledged)
 
 
+@pytest.mark.slow
 def test_server_stopped_in_mid_save_is_an_os_error_and_the_earlier_save_stands(s3, server):
     try:
         status, acknowledged, errors = stopped_at(
