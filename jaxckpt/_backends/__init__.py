@@ -1,9 +1,9 @@
 """The two ways to lay a save's data out in its folder: pickles, and an Orbax checkpoint."""
 
-from collections.abc import Collection, Mapping, Set
+from collections.abc import Collection, Mapping, Sequence, Set
 from typing import Protocol
 
-from jaxckpt._backends import orbax_backend, orbax_calls, pickle_backend
+from jaxckpt._backends import orbax_backend, pickle_backend
 from jaxckpt._errors import CheckpointError, choices
 from jaxckpt._storage.location import Location
 from jaxckpt._storage.manifest import Contents
@@ -12,16 +12,28 @@ from jaxckpt._tree.shards import Boxes, HostValues
 
 
 class Backend(Protocol):
+    """A save calls these methods in the order in which they are listed here."""
+
+    def check_usable(self, root: Location, processes: int) -> None:
+        """Raises `CheckpointError` if this many processes cannot save to `root` in this way."""
+
     def prepare(self) -> bool:
-        """Imports what `write` needs. Returns whether a write can go on while Python exits."""
+        """Imports what a save needs. Returns whether a save can go on while Python exits."""
 
     def arrange(
         self, items: Mapping[str, Node], data: HostValues
     ) -> tuple[Mapping[str, Node], HostValues]:
         """Returns the items and their data in the form in which this backend stores them."""
 
-    def write(self, folder: Location, items: Mapping[str, Node], data: HostValues) -> Contents:
-        """Writes `items` into `folder`, and syncs every file and subfolder."""
+    def write_part(
+        self, folder: Location, items: Mapping[str, Node], data: HostValues, process: int
+    ) -> Contents:
+        """Writes and syncs one process's part of the arranged items."""
+
+    def join_parts(
+        self, folder: Location, items: Mapping[str, Node], parts: Sequence[Contents]
+    ) -> Contents:
+        """In process 0, makes one checkpoint of what every process wrote, and syncs it."""
 
     def read(
         self,
@@ -31,7 +43,7 @@ class Backend(Protocol):
         wanted: Set[Array],
         boxes: Boxes,
     ) -> HostValues:
-        """Returns the `wanted` arrays of the named items, or their `boxes`, under checksums."""
+        """Reads and checks the `wanted` arrays of the named items, or their `boxes` if given."""
 
 
 _BACKENDS: dict[str, Backend] = {"pickle": pickle_backend, "orbax": orbax_backend}
@@ -44,13 +56,8 @@ def backend_named(name: str) -> Backend:
 
 
 def backend_for_saving(name: str | None, root: Location, processes: int) -> str:
-    """Returns the name of the backend that a save uses, if it can be made at all."""
-    name = name if name is not None else "pickle" if processes == 1 else "orbax"
-    if backend_named(name) is orbax_backend:
-        orbax_calls.check_reachable(root)
-    elif processes > 1:
-        raise CheckpointError(
-            f"The pickle backend cannot save to {root} from {processes} processes, since one would "
-            'have to hold the whole state. Leave out backend=, or pass backend="orbax".'
-        )
+    """Returns the name of the backend that a save will use. Raises if the save is impossible."""
+    if name is None:
+        name = "pickle" if processes == 1 else "orbax"
+    backend_named(name).check_usable(root, processes)
     return name

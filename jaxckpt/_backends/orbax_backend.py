@@ -33,6 +33,10 @@ _MOST_INLINED = 1 << 30
 _NO_BYTES = checksums.digest(b"")
 
 
+def check_usable(root: Location, processes: int) -> None:
+    orbax_calls.check_reachable(root)
+
+
 def prepare() -> bool:
     # Orbax cannot be imported once the interpreter has begun to exit.
     orbax_calls.import_orbax()
@@ -44,18 +48,14 @@ def arrange(items: Mapping[str, Node], data: HostValues) -> tuple[Mapping[str, N
     return stacking.stacked(items, data)
 
 
-def write(folder: Location, items: Mapping[str, Node], data: HostValues) -> Contents:
-    return join(folder, items, [write_share(folder, items, data, 0)])
-
-
-def write_share(
+def write_part(
     folder: Location, items: Mapping[str, Node], data: HostValues, process: int
 ) -> Contents:
-    """Writes and syncs one process's shards. The first process also has the unsharded leaves."""
+    """Writes and syncs one process's shards. Process 0 also writes the unsharded leaves."""
     nodes = [leaf for node in items.values() for leaf in arrays(node) if leaf.nbytes]
     outgoing = {node: _outgoing(node, data[node], process) for node in nodes}
     tree = orbax_tree(items, outgoing.__getitem__, lambda array: _outgoing(None, array, process))
-    orbax_calls.save_share(folder, tree, process)
+    orbax_calls.save_part(folder, tree, process)
     digests = in_threads([array.digests for array in outgoing.values()])
     chunks = [[array.chunk, found] for array, found in zip(outgoing.values(), digests, strict=True)]
     return Contents({}, _synced(folder, f"ocdbt.process_{process}"), {"chunks": chunks})
@@ -69,12 +69,12 @@ def _outgoing(node: Array | None, value: HostArray | Shards, process: int) -> Ou
     return Outgoing.of(dataclasses.replace(whole, parts={}) if process else whole, divide=native)
 
 
-def join(folder: Location, items: Mapping[str, Node], shares: Sequence[Contents]) -> Contents:
-    """Makes one checkpoint of the shares of all processes."""
-    orbax_calls.join_shares(folder)
-    files = {name: file for share in shares for name, file in share.files.items()}
+def join_parts(folder: Location, items: Mapping[str, Node], parts: Sequence[Contents]) -> Contents:
+    """Makes one checkpoint of the parts of all processes."""
+    orbax_calls.merge_parts(folder)
+    files = {name: file for part in parts for name, file in part.files.items()}
     files |= _synced(folder, *(n for n in folder.names() if not n.startswith("ocdbt.process_")))
-    reports = zip(*(share.layout["chunks"] for share in shares), strict=True)
+    reports = zip(*(part.layout["chunks"] for part in parts), strict=True)
     layout = collections.defaultdict(list)
     for name, item in items.items():
         for node in arrays(item):

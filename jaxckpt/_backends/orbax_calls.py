@@ -53,7 +53,7 @@ def check_reachable(place: Location) -> None:
         raise CheckpointError(f"Orbax cannot use {place}, because of the {found[0]!r} in it.")
 
 
-def save_share(folder: Location, tree: dict[str, Any], process: int) -> None:
+def save_part(folder: Location, tree: dict[str, Any], process: int) -> None:
     """Writes one process's part of `tree` into `folder`, which exists."""
     args = import_orbax().args.PyTreeSave(tree, ocdbt_target_data_file_size=_FILE_SIZE)
 
@@ -64,7 +64,7 @@ def save_share(folder: Location, tree: dict[str, Any], process: int) -> None:
     _call(folder, _revocable_path, save)
 
 
-def join_shares(folder: Location) -> None:
+def merge_parts(folder: Location) -> None:
     """Writes the index over what the processes wrote."""
     merge = import_orbax().type_handlers.merge_ocdbt_per_process_files
     _call(folder, _revocable_path, lambda path: asyncio.run(merge(path, _context(folder), False)))

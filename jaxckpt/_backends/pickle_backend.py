@@ -8,12 +8,12 @@ import functools
 import math
 import pickle
 import struct
-from collections.abc import Collection, Iterator, Mapping, Set
+from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
 
-from jaxckpt._errors import CorruptError
+from jaxckpt._errors import CheckpointError, CorruptError
 from jaxckpt._storage import checksums
 from jaxckpt._storage.checksums import Destination, FileSum
 from jaxckpt._storage.location import Buffer, Location
@@ -28,6 +28,14 @@ ALWAYS_WRITTEN = ("params", "model_state", "optimizer_state", "epoch", "tree")
 _BAND = 32 << 20
 
 
+def check_usable(root: Location, processes: int) -> None:
+    if processes > 1:
+        raise CheckpointError(
+            f"The pickle backend cannot save to {root} from {processes} processes, since one would "
+            'have to hold the whole state. Leave out backend=, or pass backend="orbax".'
+        )
+
+
 def prepare() -> bool:
     return True
 
@@ -36,7 +44,9 @@ def arrange(items: Mapping[str, Node], data: HostValues) -> tuple[Mapping[str, N
     return items, data
 
 
-def write(folder: Location, items: Mapping[str, Node], data: HostValues) -> Contents:
+def write_part(
+    folder: Location, items: Mapping[str, Node], data: HostValues, process: int
+) -> Contents:
     files = {}
     layout: dict[str, list[Any]] = {}
     for name, node in items.items():
@@ -46,6 +56,11 @@ def write(folder: Location, items: Mapping[str, Node], data: HostValues) -> Cont
             size = sum(array.nbytes for array in arrays(node))
             files[f"{name}.pkl"] = checksums.write_file(folder / f"{name}.pkl", pieces, size)
     return Contents(dict(items), files, layout)
+
+
+def join_parts(folder: Location, items: Mapping[str, Node], parts: Sequence[Contents]) -> Contents:
+    (only,) = parts
+    return only
 
 
 def _is_unset(node: Node) -> bool:

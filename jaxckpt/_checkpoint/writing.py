@@ -1,4 +1,8 @@
-"""A save between the call that asks for it and its commit, from one process or from several."""
+"""Writes a save and commits it, from one process or from several.
+
+Each process writes its part of the data. After a barrier, process 0 joins the parts, commits the
+folder and applies retention. A job of one process takes the same steps, as a group of one.
+"""
 
 import contextlib
 import dataclasses
@@ -8,7 +12,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jaxckpt._backends import backend_named, orbax_backend
+from jaxckpt._backends import backend_named
 from jaxckpt._errors import CheckpointError, CorruptError
 from jaxckpt._processes.agreement import check_same_state
 from jaxckpt._processes.group import ProcessGroup
@@ -28,10 +32,12 @@ _LOG = logging.getLogger("jaxckpt")
 
 @dataclasses.dataclass(frozen=True)
 class PendingSave:
-    """All that goes into a save. It refers to nothing that the caller can still change.
+    """Everything that goes into a save. It refers to nothing that the caller can still change.
 
     Attributes:
-        known: The folder names of the saves that were there when `lineage` was worked out.
+        items: The trees to store, by name: the fields of a state, or the one `tree`.
+        data: This process's values of their arrays.
+        known: The folder names of the saves that existed when `lineage` was worked out.
     """
 
     root: Location
@@ -50,30 +56,16 @@ class PendingSave:
     def begin(
         self, group: ProcessGroup, prune: Callable[[Location], None]
     ) -> Callable[[], Location]:
-        """Does what must be done in the caller's thread, and returns the rest of the work.
-
-        That gives the new folder.
+        """Returns a function that writes the save and returns its folder. Any thread may call it.
 
         Args:
-            prune: Called in the first process with the new folder, once the save is durable.
+            prune: Called in process 0 with the new folder, once the save is durable.
         """
-        if group.size > 1:
-            check_same_state(group, self.root, self.items, self.data)
-            return _JointSave.begin(self, group, prune).run
-
-        def write(folder: Location) -> tuple[dict[str, object], Contents]:
-            backend = backend_named(self.backend)
-            contents = backend.write(folder, *backend.arrange(self.items, self.data))
-            return self.summary(folder, [self.has_finite_params()]), contents
-
-        def run() -> Location:
-            started = time.monotonic()
-            folder = commit.publish(self.root, self.unit, self.number, write).folder
-            self.log(folder, started)
-            prune(folder)
-            return folder
-
-        return run
+        if group.size == 1:
+            return lambda: _SaveWriter.open(self, group).run(prune)
+        # These two use JAX's collectives, which would clash with training's in another thread.
+        check_same_state(group, self.root, self.items, self.data)
+        return functools.partial(_SaveWriter.open(self, group).run, prune)
 
     def has_finite_params(self) -> bool | None:
         """Whether this process's parts of `params` are finite. None for a single tree."""
@@ -101,70 +93,65 @@ class PendingSave:
         }
 
     def _lineage_now(self, folder: Location) -> Lineage:
-        """Adds the saves that other jobs have begun meanwhile, or they would seem copied in."""
+        """Adds the saves that other jobs have begun meanwhile, which would else look copied in."""
         if self.lineage.bypassed is None:
             return self.lineage
         unknown = [name for name in self.root.names() if name not in self.known]
         begun = [name for name in unknown if name != folder.name and Commit.at(self.root / name)]
         return dataclasses.replace(self.lineage, bypassed=(*self.lineage.bypassed, *begun))
 
-    def log(self, folder: Location, started: float) -> None:
-        seconds = time.monotonic() - started
-        _LOG.info("Saved %.1f MiB to %s in %.2f s", self.nbytes / 2**20, folder, seconds)
+
+@dataclasses.dataclass(frozen=True)
+class _Part:
+    """What one process has written, and whether its share of `params` is finite."""
+
+    contents: Contents
+    is_finite: bool | None
 
 
 @dataclasses.dataclass(frozen=True)
-class _JointSave:
-    """Each process writes its shards and a report of them, and the first commits them all.
+class _SaveWriter:
+    """One process's side of a save whose folder exists.
 
-    JAX's collectives cannot be used beside the training's own, so from here on there are only
-    barriers. A missing report says that its process failed, and the manifest that none did.
+    It may run in the background, where only barriers are safe. So several processes report their
+    parts in files, and learn from the manifest that process 0 has committed them.
 
     Attributes:
-        draft: Only the first process has it.
+        draft: The uncommitted folder. Only process 0 has it.
     """
 
     save: PendingSave
     group: ProcessGroup
     folder: Location
     draft: Draft | None
-    prune: Callable[[Location], None]
 
     @staticmethod
-    def begin(
-        save: PendingSave, group: ProcessGroup, prune: Callable[[Location], None]
-    ) -> "_JointSave":
+    def open(save: PendingSave, group: ProcessGroup) -> "_SaveWriter":
         drafts = []
 
-        def open_draft() -> str:
+        def begin_draft() -> str:
             commit.sweep(save.root)
             drafts.append(Draft.begin(save.root, save.unit, save.number))
             return drafts[0].commit.folder.name
 
-        folder = save.root / group.broadcast("naming a save", open_draft)
-        return _JointSave(save, group, folder, drafts[0] if drafts else None, prune)
+        folder = save.root / group.broadcast("naming a save", begin_draft)
+        return _SaveWriter(save, group, folder, drafts[0] if drafts else None)
 
-    def run(self) -> Location:
-        started, failure = time.monotonic(), None
+    def run(self, prune: Callable[[Location], None]) -> Location:
+        started = time.monotonic()
         try:
-            self._write_share()
-        except Exception as error:
-            failure = error
-        try:
-            self.group.barrier(f"{self.folder.name}/written")
+            failure = self._write_and_commit()
         except BaseException:
-            # A late process may still write there, so the folder is left to a later sweep.
+            # After a Ctrl-C or a timeout, other processes may still be writing into the folder.
             if self.draft is not None:
-                self.draft.abandon()
+                self.draft.discard() if self.group.size == 1 else self.draft.abandon()
             raise
-        if self.draft is not None:
-            try:
-                if failure is None:
-                    self._commit(self.draft, started)
-            except Exception as error:
-                failure = error
-            if failure is not None:
-                self.draft.discard()
+        if self.draft is not None and failure is not None:
+            self.draft.discard()
+        elif self.draft is not None:
+            megabytes, seconds = self.save.nbytes / 2**20, time.monotonic() - started
+            _LOG.info("Saved %.1f MiB to %s in %.2f s", megabytes, self.folder, seconds)
+            prune(self.folder)
         self.group.barrier(f"{self.folder.name}/committed")
         if failure is not None:
             raise failure
@@ -174,49 +161,70 @@ class _JointSave:
             )
         return self.folder
 
+    def _write_and_commit(self) -> Exception | None:
+        """Returns a failure instead of raising it, since every process must reach both barriers."""
+        failure = None
+        try:
+            own = self._write_part()
+        except Exception as error:
+            failure = error
+        self.group.barrier(f"{self.folder.name}/written")
+        if failure is None and self.draft is not None:
+            try:
+                self._commit(self.draft, own)
+            except Exception as error:
+                return error
+        return failure
+
     @functools.cached_property
     def _arranged(self) -> tuple[Mapping[str, Node], HostValues]:
-        return orbax_backend.arrange(self.save.items, self.save.data)
+        return backend_named(self.save.backend).arrange(self.save.items, self.save.data)
 
-    def _report(self, process: int) -> Location:
-        return self.folder / f"process_{process}.json"
-
-    def _write_share(self) -> None:
-        if self.folder.is_local and not self.folder.exists():
+    def _write_part(self) -> _Part:
+        if self.folder.is_local and not self.group.is_primary and not self.folder.exists():
             raise CheckpointError(
                 f"Process {self.group.index} cannot see {self.folder}, which process 0 has made. "
                 "A run must be on a file system that all processes share."
             )
-        save, report = self.save, self._report(self.group.index)
+        backend = backend_named(self.save.backend)
         try:
-            share = orbax_backend.write_share(self.folder, *self._arranged, self.group.index)
+            contents = backend.write_part(self.folder, *self._arranged, self.group.index)
         except Exception as error:
-            with contextlib.suppress(OSError), report.create() as write:
-                write(manifest.encode({"error": str(error)}, Contents({}, {}, {})))
+            with contextlib.suppress(OSError):
+                self._report({"error": str(error)}, Contents({}, {}, {}))
             raise
-        with report.create() as write:
-            write(manifest.encode({"finite": save.has_finite_params()}, share))
+        part = _Part(contents, self.save.has_finite_params())
+        self._report({"finite": part.is_finite}, contents)
+        return part
 
-    def _commit(self, draft: Draft, started: float) -> None:
-        reports = [self._share_of(process) for process in range(self.group.size)]
-        for process in range(self.group.size):
-            self._report(process).remove()
-        contents = orbax_backend.join(
-            self.folder, self._arranged[0], [share for share, _ in reports]
-        )
-        summary = self.save.summary(self.folder, [is_finite for _, is_finite in reports])
-        draft.record(summary, contents, final=True)
-        self.save.log(self.folder, started)
-        self.prune(self.folder)
+    def _report_file(self, process: int) -> Location:
+        return self.folder / f"process_{process}.json"
 
-    def _share_of(self, process: int) -> tuple[Contents, bool | None]:
+    def _report(self, summary: dict[str, object], contents: Contents) -> None:
+        if self.group.size > 1:
+            with self._report_file(self.group.index).create() as write:
+                write(manifest.encode(summary, contents))
+
+    def _reported_part(self, process: int) -> _Part:
         try:
-            report = Manifest(self.folder, self._report(process).name)
-            if (cause := report.summary.get("error")) is None:
-                return report.contents(), report.summary["finite"]
+            report = Manifest(self.folder, self._report_file(process).name)
+            cause = report.summary.get("error")
+            if cause is None:
+                return _Part(report.contents(), report.summary["finite"])
         except CorruptError:
             cause = "it reports why itself, or does not share this file system"
         raise CheckpointError(
             f"Process {process} did not write its part of {self.folder}: {cause}. "
             "The earlier saves are unchanged."
         )
+
+    def _commit(self, draft: Draft, own: _Part) -> None:
+        reporters = range(self.group.size) if self.group.size > 1 else ()
+        parts = [self._reported_part(process) for process in reporters] or [own]
+        for process in reporters:
+            self._report_file(process).remove()
+        contents = backend_named(self.save.backend).join_parts(
+            self.folder, self._arranged[0], [part.contents for part in parts]
+        )
+        summary = self.save.summary(self.folder, [part.is_finite for part in parts])
+        draft.record(summary, contents, final=True)

@@ -10,7 +10,7 @@ from absl import flags
 from jaxckpt._cli.output import UsageError, busy_bar
 from jaxckpt._errors import CheckpointError
 from jaxckpt._formats.files import ReadOptions
-from jaxckpt._formats.source import Source, read_origins, refuse_unreadable
+from jaxckpt._formats.source import Source
 from jaxckpt._processes.group import SINGLE_PROCESS
 from jaxckpt._run.opening import existing, with_source
 from jaxckpt._run.run import Run
@@ -45,11 +45,8 @@ def parse_step(text: str, argument: str) -> str | int:
 
 def array_reader(source: Source) -> Callable[[Array], HostArray]:
     """Returns a function that gives a leaf's values, read on demand if the format allows it."""
-    refuse_unreadable(source.root, source.label)
-    if source.by_array:
-        return lambda array: read_origins(array)[array]
     with busy_bar("Reading"):
-        return source.read().__getitem__
+        return source.lookup()
 
 
 def is_numeric(array: HostArray) -> bool:

@@ -1,4 +1,8 @@
-"""A stored tree of any format: its nodes now, and its values on request."""
+"""`Source`: the one interface through which every format is read, jaxckpt's own included.
+
+Opening a file or a folder gives a `Source`, which lists the leaves without reading their values.
+The caller then picks leaves, and reads them to the host (`read`, `lookup`) or to devices (`fetch`).
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -22,73 +26,97 @@ FIELDS = ("params", "model_state", "optimizer_state", "epoch", "step", "extras")
 """The parts of a stored training state, which are also the fields of `State`."""
 
 
+def read_origins(nodes: Sequence[Array], boxes: Boxes) -> HostValues:
+    """Reads arrays whose `origin` is their value, or a function that reads it. Each comes whole."""
+    in_memory = {node: node.origin for node in nodes if not callable(node.origin)}
+    sizes = {node.origin: node.nbytes for node in nodes if node not in in_memory}
+    total = sum(sizes.values())
+    small = [read for read, nbytes in sizes.items() if not is_worth_dividing(nbytes, total)]
+    values = dict(zip(small, in_threads(small), strict=True))
+    # A large array is read by several threads of its own.
+    values.update((read, read()) for read in sizes if read not in values)
+    stored = {node: values[node.origin] for node in nodes if node not in in_memory}
+    return whole_values(in_memory, "Reading a tree") | stored
+
+
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """A tree whose arrays have not been read yet.
+    """A stored tree whose arrays have not been read yet.
 
     Attributes:
-        label: How errors name it.
-        loose: Whether the format forgets the types of keys and containers.
+        label: The name of the file or the save, for error messages.
+        root: The tree's containers, Python values, and the shape and dtype of each array.
+        loose: Whether the format loses the types of keys and containers, as safetensors does.
         is_state: Whether the tree is a dict of the fields of a `State`.
-        step: The number that an Orbax manager filed it under.
-        metrics, config: Those of the save that it is, if it is one of jaxckpt's.
+        is_own_save: Whether it is a save folder of jaxckpt's, with a manifest.
+        step: The step number of an Orbax manager's checkpoint.
+        metrics, config: What was stored with one of jaxckpt's own saves.
         processes: How many processes saved it, if that is known.
-        read_parts: Reads the given arrays under their checksums, and of some just the given boxes.
-            Without it, each array's `origin` is its value, or a function that reads it.
+        read_parts: The format's reader. It gets the arrays to read, and for sharded arrays the
+            boxes that this process needs. It returns those boxes, or the whole arrays.
     """
 
     label: str
     root: Node
     loose: bool = False
     is_state: bool = False
+    is_own_save: bool = False
     step: int | None = None
     metrics: dict[str, Any] | None = None
     config: dict[str, Any] | None = None
     processes: int | None = None
-    read_parts: Callable[[Sequence[Array], Boxes], HostValues] | None = None
+    read_parts: Callable[[Sequence[Array], Boxes], HostValues] = read_origins
 
     @staticmethod
     def of(tree: Any, label: str) -> "Source":
         """Wraps a tree whose leaves are values, or `Array` nodes that know how to be read."""
         return Source(label, flatten(tree, label), loose=True)
 
-    @property
-    def by_array(self) -> bool:
-        """Whether `read_origins` can read its arrays singly. Our own saves are read by field."""
-        nodes = arrays(self.root)
-        return all(node.origin is not None for node in nodes) if nodes else self.loose
-
     def read(self, nodes: Sequence[Array] | None = None) -> Data:
-        """Reads these arrays, by default all, and checks whatever the format lets it check."""
-        if nodes is None:
-            refuse_unreadable(self.root, self.label)
-        parts = self._read(arrays(self.root) if nodes is None else nodes, {})
+        """Reads these arrays to the host, by default all, under whatever checksums there are."""
+        parts = self.read_parts(self._chosen(nodes), {})
         return {node: joined(value) for node, value in parts.items()}
 
-    def _read(self, nodes: Sequence[Array], boxes: Boxes) -> HostValues:
-        return self.read_parts(nodes, boxes) if self.read_parts else read_origins(*nodes)
+    def lookup(self, nodes: Sequence[Array] | None = None) -> Callable[[Array], HostArray]:
+        """Returns a function from each of these arrays, by default all, to its values.
+
+        The function reads one array at a time, so that a file need not fit in memory. The arrays of
+        jaxckpt's own saves share checksum blocks, so they are all read now instead.
+        """
+        chosen = self._chosen(nodes)
+        if self.is_own_save:
+            return self.read(chosen).__getitem__
+        return lambda node: self.read([node])[node]
+
+    def _chosen(self, nodes: Sequence[Array] | None) -> Sequence[Array]:
+        if nodes is not None:
+            return nodes
+        refuse_unreadable(self.root, self.label)
+        return arrays(self.root)
 
     def load(self) -> Any:
+        """Returns the whole tree as it was saved."""
         return self.fetch(self.root, Fitting(), None)()
 
     def fetch(
         self, root: Node, fitting: Fitting, device: Device, builder: Builder | None = None
     ) -> Callable[[], Any]:
-        """Reads the arrays of `root`, which is this tree after `fitting`, or a part of it.
+        """Reads the arrays of `root`, and returns a function that puts them on their devices.
 
-        Returns a function that builds the live tree. That may run programs on the devices of all
-        processes, so they must first agree that none has met damage.
+        That function returns the finished tree. It may run programs on the devices of all
+        processes, so they must first agree that none has found damage.
 
         Args:
-            builder: For a caller that goes on to update the template's live objects.
+            root: This source's tree, or a part of it, after `fitting` has matched it to a template.
+            device: Where the arrays go, if not where the template's are.
+            builder: Given by a caller that will go on to update the template's live objects.
         """
-        if self.read_parts is None:
-            refuse_unreadable(root, self.label)
+        refuse_unreadable(root, self.label)
         placing = Placing.of(root, fitting.targets, device)
         boxes, nodes = placing.boxes(), arrays(root)
-        twins = [pair for copy in fitting.copies for pair in _paired_arrays(copy)]
-        boxes |= {second: boxes[first] for first, second in twins if first in boxes}
-        data = dict(self._read([*nodes, *(second for _, second in twins)], boxes))
+        duplicates = [pair for copy in fitting.copies for pair in _paired_arrays(copy)]
+        boxes |= {second: boxes[first] for first, second in duplicates if first in boxes}
+        data = dict(self.read_parts([*nodes, *(second for _, second in duplicates)], boxes))
         self._check_copies(fitting.copies, data)
         build = (builder or Builder(self.label, fitting.shared)).build
         return lambda: assemble(root, data, placing, build)
@@ -152,18 +180,3 @@ def refuse_unreadable(root: Node, label: str) -> None:
         raise CheckpointError(
             f"{label} has {count(len(rows), 'tensor')} that jaxckpt cannot read:\n{columns(rows)}"
         )
-
-
-def read_origins(*roots: Node) -> Data:
-    """Returns the data of nodes that each carry their array, or a function that reads it."""
-    nodes = [node for root in roots for node in arrays(root)]
-    live = {node: node.origin for node in nodes if not callable(node.origin)}
-    sizes = {node.origin: node.nbytes for node in nodes if node not in live}
-    total = sum(sizes.values())
-    small = [read for read, nbytes in sizes.items() if not is_worth_dividing(nbytes, total)]
-    values = dict(zip(small, in_threads(small), strict=True))
-    # Each of these keeps the threads busy by itself.
-    values.update((read, read()) for read in sizes if read not in values)
-    return whole_values(live, "Reading a tree") | {
-        node: values[node.origin] for node in nodes if node not in live
-    }

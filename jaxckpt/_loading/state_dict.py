@@ -18,7 +18,7 @@ class LazyTensors(Mapping[str, HostArray]):
 
     def __getitem__(self, name: str) -> HostArray:
         tensor = self._tensors[name]
-        return read_origins(tensor)[tensor]
+        return Source(self._label, tensor).lookup()(tensor)
 
     def __contains__(self, name: object) -> bool:
         return name in self._tensors

@@ -6,11 +6,12 @@ from typing import TypeVar
 from jaxckpt._formats import hub
 from jaxckpt._formats.files import ReadOptions, open_file
 from jaxckpt._formats.folders import open_folder
+from jaxckpt._formats.own_save import source_within_save
 from jaxckpt._formats.source import FIELDS, Source
 from jaxckpt._processes.group import SINGLE_PROCESS, ProcessGroup
 from jaxckpt._run import background
 from jaxckpt._run.run import Run, missing_path
-from jaxckpt._run.saves import ManagerStep, Save, source_within_save
+from jaxckpt._run.saves import ManagerStep, Save
 from jaxckpt._storage.locating import locate
 from jaxckpt._storage.location import Location, PathLike
 

@@ -3,11 +3,11 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
-from jaxckpt._backends import backend_named
 from jaxckpt._errors import CorruptError, MismatchError
+from jaxckpt._formats.own_save import open_save
 from jaxckpt._formats.pickles import pickle_source, read_pickle
 from jaxckpt._formats.source import FIELDS, Source
 from jaxckpt._formats.steps import NumberedCheckpoint
@@ -15,14 +15,11 @@ from jaxckpt._plain_data import from_record, whole_number
 from jaxckpt._run.info import SaveInfo
 from jaxckpt._run.keep import Keep
 from jaxckpt._run.lineage import Lineage
-from jaxckpt._storage.checksums import read_file
 from jaxckpt._storage.commit import Commit
 from jaxckpt._storage.location import Location
-from jaxckpt._storage.manifest import Manifest, is_in
+from jaxckpt._storage.manifest import Manifest, verify_files
 from jaxckpt._tree.flatten import flatten
-from jaxckpt._tree.nodes import Array, Branch, arrays, leaves
-from jaxckpt._tree.shards import Boxes, HostValues
-from jaxckpt._tree.stacking import Unstacking
+from jaxckpt._tree.nodes import leaves
 
 FOUR_FIELDS = ("params", "model_state", "optimizer_state", "epoch")
 
@@ -115,33 +112,7 @@ class OwnSave(Save):
             return SaveMetadata(info, keep, Lineage.from_record(data), data.get("finite"))
 
     def source(self, fields: Collection[str] = FIELDS) -> Source:
-        manifest = Manifest(self.folder)
-        contents = manifest.contents()
-        with manifest.parsing():
-            backend = backend_named(manifest.summary["backend"])
-            processes = int(manifest.summary.get("processes", 0)) or None
-            metrics, config = (from_record(manifest.summary[k]) for k in ("metrics", "config"))
-            names = ["tree"] if "tree" in contents.items else list(fields)
-            items: dict[Any, Any] = {name: contents.items[name] for name in names}
-            root = items["tree"] if "tree" in items else Branch("dict", items)
-        stacks = Unstacking()
-        if any(node.stands_for for node in arrays(root)):
-            root = stacks.expand(root)
-
-        def read_parts(nodes: Sequence[Array], boxes: Boxes) -> HostValues:
-            wanted = set(map(stacks.stored, nodes))
-            data = backend.read(self.folder, contents, names, wanted, boxes)
-            return {node: stacks.value(node, data) for node in nodes} if stacks.places else data
-
-        return Source(
-            self.label(),
-            root,
-            metrics=metrics,
-            config=config,
-            processes=processes,
-            is_state="tree" not in items,
-            read_parts=read_parts,
-        )
+        return open_save(self.folder, self.label(), fields)
 
     def filled_fields(self) -> set[str]:
         items = Manifest(self.folder).contents().items
@@ -149,28 +120,11 @@ class OwnSave(Save):
 
     def verify(self) -> None:
         self.summary()
-        for name, expected in Manifest(self.folder).contents().files.items():
-            read_file(self.folder / name, expected)
+        verify_files(self.folder)
 
     def is_single_tree(self) -> bool:
         unit = self.commit.unit if self.commit else Manifest(self.folder).summary.get("unit")
         return unit == "tree"
-
-
-def source_within_save(file: Location) -> Source | None:
-    """Returns one pickle of a save of ours, read under its checksums. None for any other file."""
-    field = file.name.removesuffix(".pkl")
-    if f"{field}.pkl" != file.name or field not in (*FIELDS, "tree") or not is_in(file.parent):
-        return None
-    if file.name not in Manifest(file.parent).contents().files:
-        return None
-    source = OwnSave(file.parent).source([field])
-    root = (
-        source.root.children[field]
-        if isinstance(source.root, Branch) and source.is_state
-        else source.root
-    )
-    return dataclasses.replace(source, label=str(file), root=root, is_state=False)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,14 +7,13 @@ from collections.abc import Callable
 from jaxckpt._errors import CorruptError
 from jaxckpt._formats.files import ReadOptions
 from jaxckpt._formats.folders import foreign_checkpoints
-from jaxckpt._formats.source import Source, read_origins
+from jaxckpt._formats.source import Source
 from jaxckpt._formats.steps import NumberedCheckpoint, steps_in
 from jaxckpt._run.opening import existing, own_saves, with_source
 from jaxckpt._run.run import Run
 from jaxckpt._storage import commit
-from jaxckpt._storage.checksums import read_file
 from jaxckpt._storage.location import Location, PathLike
-from jaxckpt._storage.manifest import Manifest
+from jaxckpt._storage.manifest import verify_files
 from jaxckpt._tree.nodes import arrays
 
 
@@ -51,15 +50,15 @@ def checks(path: PathLike, *, trusted: bool) -> list[Check]:
 
 
 def _predictions(root: Location) -> list[Check]:
-    def read(result: commit.Commit) -> None:
-        for name, expected in Manifest(result.folder).contents().files.items():
-            read_file(result.folder / name, expected)
-
     def is_there(result: commit.Commit) -> bool:
         return result in commit.commits(root)
 
     return [
-        Check(result.folder, functools.partial(read, result), functools.partial(is_there, result))
+        Check(
+            result.folder,
+            functools.partial(verify_files, result.folder),
+            functools.partial(is_there, result),
+        )
         for result in commit.commits(root)
     ]
 
@@ -69,9 +68,7 @@ def _read_step(step: NumberedCheckpoint) -> None:
 
 
 def _read_each(source: Source) -> None:
-    """Reads one array at a time, so that a file need not fit in memory."""
-    if not source.by_array:
-        source.read()
-        return
-    for array in arrays(source.root):
-        read_origins(array)
+    nodes = arrays(source.root)
+    read = source.lookup(nodes)
+    for node in nodes:
+        read(node)

@@ -21,12 +21,12 @@ import re
 import secrets
 import time
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Literal, TypeAlias
 
 from jaxckpt._compat import processes
 from jaxckpt._storage import manifest
-from jaxckpt._storage.checksums import check_sizes, digest
+from jaxckpt._storage.checksums import digest
 from jaxckpt._storage.location import ABANDONED_AFTER_SECONDS, ABSENT, Location
 
 _NAME = r"(step|epoch|save|tree)_(-?\d{1,30})\.(\d{1,30})\.[0-9a-f]{6}"
@@ -109,46 +109,11 @@ def commits_among(
     return {name: found[name] for name in sorted(found, key=lambda name: found[name].order)}
 
 
-def publish(
-    root: Location,
-    unit: str,
-    number: int,
-    write: Callable[[Location], tuple[dict[str, object], manifest.Contents]],
-) -> Commit:
-    """Commits a new folder in `root`, durably, or leaves no trace.
-
-    Args:
-        write: Fills the folder with synced files, and returns the manifest's summary and contents.
-    """
-    root.make_folder()
-    sweep(root)
-    named = next_commit(root, unit, number)
-    with _marked(named.folder):
-        try:
-            named.folder.make_folder()
-            write_manifest(named, manifest.NAME, *write(named.folder))
-        except BaseException:
-            with contextlib.suppress(OSError):
-                erase(named.folder)
-            raise
-    return named
-
-
 def next_commit(root: Location, unit: str, number: int) -> Commit:
     """Names a folder that comes after all those in `root`."""
     taken = [int(match[3]) for match in map(_FOLDER.fullmatch, root.names()) if match]
     order = max(taken, default=0) + 1
     return Commit(root / f"{unit}_{number:08d}.{order}.{secrets.token_hex(3)}", unit, number, order)
-
-
-def write_manifest(
-    commit: Commit, name: str, summary: dict[str, object], contents: manifest.Contents
-) -> None:
-    # A process on another machine may have given this one up for dead.
-    check_sizes(commit.folder, contents.files)
-    commit.folder.sync()
-    with (commit.folder / name).replace() as append:
-        append(manifest.encode({**summary, "order": commit.order}, contents))
 
 
 def prediction_roots(run: Location) -> Iterator[Location]:
@@ -169,13 +134,16 @@ def delete(commit: Commit) -> bool:
     """
     if commit.folder.is_link():
         return False
-    with _marked(commit.folder):
+    marker = mark(commit.folder)
+    try:
         # `pin` makes its flag and then looks for this marker, so one of the two sees the other.
         if commit.flag_file("pinned").exists():
             return False
         erase(commit.folder)
         commit.flag_file("abandoned").remove()
         commit.flag_file("revived").remove()
+    finally:
+        marker.release()
     return True
 
 
@@ -236,6 +204,12 @@ class Marker:
         if (self.folder / manifest.NAME).exists() or not self.folder.is_listed():
             self.remove()
 
+    def release(self) -> None:
+        """Ends this process's work on the folder, and removes the marker if that is safe."""
+        self.let_go()
+        with contextlib.suppress(OSError):
+            self.remove_if_settled()
+
     def is_running_elsewhere(self) -> bool:
         """Whether another process on this machine has it."""
         if self.machine != _machine() or self.pid in (0, os.getpid()):
@@ -262,7 +236,7 @@ def mark(folder: Location, *, ownerless: bool = False) -> Marker:
         folder.parent.sync()
     except BaseException:
         # The error's traceback keeps the object, and a notebook keeps the error.
-        marker.let_go()
+        marker.release()
         raise
     return marker
 
@@ -286,18 +260,6 @@ def _markers_among(root: Location, names: Collection[str]) -> list[Marker]:
     return [
         Marker(root / match["folder"], match["machine"], int(match["pid"])) for match in matches
     ]
-
-
-@contextlib.contextmanager
-def _marked(folder: Location) -> Iterator[None]:
-    marker = Marker(folder, _machine(), os.getpid())
-    try:
-        marker = mark(folder)
-        yield
-    finally:
-        marker.let_go()
-        with contextlib.suppress(OSError):
-            marker.remove_if_settled()
 
 
 def sweep(root: Location, only: Collection[Location] | None = None) -> None:

@@ -1,7 +1,8 @@
-"""Commits that are written over a long time, and that a later process can take over.
+"""Writes a new commit. Every save and every set of predictions is committed through a `Draft`.
 
-A draft is an unfinished folder, as `commit` has them, with a manifest under another name for the
-files that are durable so far. Its marker says whose it is: a writer whose marker is gone must stop.
+A draft is a folder with a marker and no manifest yet (see `commit`). The marker says who owns the
+draft, so a writer whose marker is gone must stop. A long-running writer may list the files that are
+durable so far in `progress.json`, and a later process can then take the draft over.
 """
 
 import contextlib
@@ -10,6 +11,7 @@ from typing import Any
 
 from jaxckpt._errors import CheckpointError
 from jaxckpt._storage import commit, manifest
+from jaxckpt._storage.checksums import check_sizes
 from jaxckpt._storage.commit import Commit, Marker
 from jaxckpt._storage.location import Location
 
@@ -50,17 +52,22 @@ class Draft:
             raise CheckpointError(f"Another writer has taken over {self.commit.folder}.")
 
     def record(self, summary: dict[str, Any], contents: manifest.Contents, *, final: bool) -> None:
-        """Makes the listed files the draft's progress, or with `final` commits them."""
+        """Records the listed files as durable progress. With `final`, commits the draft."""
         self.check()
-        commit.write_manifest(self.commit, manifest.NAME if final else PROGRESS, summary, contents)
+        folder = self.commit.folder
+        # A process on another machine may have taken this one for dead, and removed its files.
+        check_sizes(folder, contents.files)
+        folder.sync()
+        with (folder / (manifest.NAME if final else PROGRESS)).replace() as write:
+            write(manifest.encode({**summary, "order": self.commit.order}, contents))
         if final:
             with contextlib.suppress(OSError):
-                (self.commit.folder / PROGRESS).remove()
+                (folder / PROGRESS).remove()
                 self.marker.remove()
             self.abandon()
 
     def release(self) -> None:
-        """Leaves the draft for anyone to resume, or clears it away if it has no progress."""
+        """Leaves the draft for any process to resume, or removes it if it has no progress."""
         with contextlib.suppress(OSError):
             if self.marker.is_held():
                 commit.mark(folder := self.commit.folder, ownerless=True)

@@ -13,7 +13,7 @@ from typing import Any
 
 from jaxckpt._compat import paths
 from jaxckpt._errors import BAD_DATA, CheckpointError, CorruptError
-from jaxckpt._storage.checksums import BLOCK, FileSum, digest
+from jaxckpt._storage.checksums import BLOCK, FileSum, digest, read_file
 from jaxckpt._storage.location import ABSENT, Location
 from jaxckpt._tree import codec
 from jaxckpt._tree.nodes import Node
@@ -120,3 +120,9 @@ class Manifest:
             raise
         except BAD_DATA as error:
             raise CorruptError(f"{self._file} is not a valid manifest: {error!r}.") from error
+
+
+def verify_files(folder: Location) -> None:
+    """Reads every file that the manifest of `folder` lists, and checks it against its checksums."""
+    for name, expected in Manifest(folder).contents().files.items():
+        read_file(folder / name, expected)

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxckpt._errors import CheckpointError, MismatchError
 from jaxckpt._formats.files import ReadOptions
-from jaxckpt._formats.source import FIELDS, Source, read_origins
+from jaxckpt._formats.source import FIELDS, Source
 from jaxckpt._formats.torch_tensors import is_torch_tensor
 from jaxckpt._loading.casting import cast
 from jaxckpt._loading.report import Report, add_path, leftovers_message, note_narrowed
@@ -58,7 +58,7 @@ def load_pretrained(
     rules, target = NameRules.of(rename, skip), open_weights(like)
 
     def read(found: Source) -> tuple[Any, Report] | None:
-        if found.by_array and not found.is_state and _is_from_torch(found.root, target):
+        if not (found.is_own_save or found.is_state) and _is_from_torch(found.root, target):
             return None
         if layouts or tied:
             raise CheckpointError(f"layouts= and tied= are for PyTorch, and {found.label} is not.")
@@ -166,14 +166,14 @@ def _load(
     if complaint := leftovers_message(report, source.label, strict, _advice(report, target)):
         raise MismatchError(complaint)
     note_narrowed(report, [n for n, (node, goal) in pairs.items() if node.nbytes > goal.nbytes])
-    data = None if source.by_array else source.read([node for node, _ in pairs.values()])
+    read = source.lookup([node for node, _ in pairs.values()])
     values = {}
     for name, (node, goal) in pairs.items():
-        host = cast((data or read_origins(node))[node], goal.stored_dtype, name)
+        host = cast(read(node), goal.stored_dtype, name)
         goal = dataclasses.replace(goal, weak=False)
         # Weights that were given in memory stay the caller's own.
         values[name] = assemble(
-            goal, {goal: host if data or callable(node.origin) else host.copy()}
+            goal, {goal: host if source.is_own_save or callable(node.origin) else host.copy()}
         )
     return target.build(values), report
 

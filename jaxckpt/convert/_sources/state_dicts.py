@@ -37,7 +37,7 @@ def read_torch(source: PathLike, *, key: str | None = None) -> Mapping[str, Host
 
 
 def find_weights(source: Source, key: str | None) -> LazyTensors:
-    if not source.by_array:
+    if source.is_own_save:
         raise CheckpointError(f"{source.label} is a jaxckpt save. Read it with jaxckpt.load.")
     start = source.root if key is None else descend(source.root, key, source.label)
     candidates = _likeliest(dict(_state_dicts(start, () if key is None else (key,))))

@@ -37,7 +37,7 @@ class SourceTensors:
     torch_names: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def read(self, name: str) -> HostArray:
-        return read_origins(self.nodes[name])[self.nodes[name]]
+        return Source(self.label, self.nodes[name]).lookup()(self.nodes[name])
 
     def identity(self, name: str) -> Hashable:
         """Returns a value that is equal for the names of one tied tensor."""

@@ -10,9 +10,9 @@ from numpy.typing import DTypeLike
 from jaxckpt._display import analysis_library, html_table
 from jaxckpt._errors import CheckpointError, CorruptError, MismatchError, NotFoundError, choices
 from jaxckpt._formats.arrow import ColumnType, Rows
+from jaxckpt._formats.own_save import source_within_save
 from jaxckpt._formats.pickles import pickle_source
 from jaxckpt._plain_data import from_record, whole_number
-from jaxckpt._run.saves import source_within_save
 from jaxckpt._storage.location import Location, PathLike
 from jaxckpt._storage.manifest import Manifest
 from jaxckpt._tree.dtypes import EXTENDED, HostArray
