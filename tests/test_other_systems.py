@@ -2,17 +2,20 @@
 
 import errno
 import json
+import os
 import subprocess
 import sys
 import textwrap
 import threading
 
 import numpy as np
+import psutil
 import pytest
 import safetensors.numpy
 from helpers import DATA, assert_same, files_in, python, save_steps, state_at, steps
 
 import jaxckpt
+from jaxckpt._storage import commit
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the imitation is built on Linux")
 
@@ -119,6 +122,23 @@ def test_files_that_macos_and_windows_add_change_nothing_in_a_model_folder(tmp_p
     expected = jaxckpt.load(tmp_path)
     add_system_files(tmp_path)
     assert_same(jaxckpt.load(tmp_path), expected)
+
+
+def test_abandoned_temporary_file_is_not_taken_for_one_of_macos(run):
+    run.mkdir()
+    (left := run / "._val.pkl.0123abcd.partial").touch()
+    os.utime(left, (0, 0))
+    jaxckpt.PickleWriter(run, "_val").write(1)
+    assert not left.exists()
+
+
+def test_writer_that_proc_hides_keeps_its_unfinished_save(run, tmp_path, monkeypatch):
+    save_steps(run, [1])
+    (unfinished := run / "step_00000002.2.abcdef").mkdir()
+    (run / f"{unfinished.name}.unfinished-{commit._machine()}-{os.getppid()}").touch()
+    monkeypatch.setattr(psutil, "PROCFS_PATH", str(tmp_path))
+    save_steps(run, [3])
+    assert unfinished.exists()
 
 
 def test_windows_saves_resumes_and_prunes(run):

@@ -55,6 +55,32 @@ def test_optimizer_with_frozen_weights_restores_and_trains(sample, as_template):
     assert model.bias[...].all()
 
 
+def test_saves_of_one_model_from_all_versions_average(backend):
+    saves = [sample / f"modules-{backend}" for sample in sorted(versions.SAMPLES.iterdir())]
+    for order in (saves, saves[::-1]):
+        mean = jaxckpt.training.average(order, like=with_modules(5).params)
+        assert_same(nnx.state(mean), nnx.state(with_modules(SAVED_SEED).params))
+
+
+def test_layers_added_after_init_are_saved_and_restored(run):
+    def model(seed):
+        net = versions.Growing()
+        net.adapters.append(nnx.Linear(2, 2, rngs=nnx.Rngs(seed)))
+        return net
+
+    jaxckpt.Checkpoint(run).save(jaxckpt.State(model(0)))
+    assert_same(nnx.state(opened(run, params=model(1)).restore().params), nnx.state(model(0)))
+    assert_same(nnx.state(jaxckpt.load(run, {"params": model(1)})["params"]), nnx.state(model(0)))
+    assert "params/adapters/0/kernel" in jaxckpt.describe(run)
+
+
+def test_model_with_a_function_among_its_layers_has_an_ema_and_a_summary():
+    model, x = nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), nnx.relu), np.ones(2, "f4")
+    ema = jaxckpt.training.ema_update(jaxckpt.training.ema_init(model), model)
+    assert_same(jaxckpt.training.ema_weights(ema, model)(x), model(x))
+    assert jaxckpt.training.summary(model, forward=lambda net, x: net(x), sample=x).flops > 0
+
+
 def test_plain_pickle_of_an_nnx_state_loads(sample):
     assert_same(jaxckpt.load(sample / "state.pkl"), nnx.state(with_modules(SAVED_SEED).params))
 

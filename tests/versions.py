@@ -36,6 +36,11 @@ class Net(nnx.Module):
         self.dropout = nnx.Dropout(0.5, rngs=rngs)
 
 
+class Growing(nnx.Module):
+    def __init__(self):
+        self.adapters = layer_list()
+
+
 def filled(tree, seed):
     """Gives each leaf a value of its own that depends on no library's random numbers."""
 

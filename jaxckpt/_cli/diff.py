@@ -91,8 +91,14 @@ def _change(
     for u, v in zip(split(x), split(y), strict=True):
         differs = (u != v) & ~((u != u) & (v != v))
         if differs.any():
-            u, v = (w[differs].astype(np.longdouble if exact else w.dtype) for w in (u, v))
-            changed, largest = changed + u.size, float(np.maximum(largest, np.abs(u - v).max()))
+            u, v = u[differs], v[differs]
+            if exact:
+                wide = object if 8 in (u.itemsize, v.itemsize) else np.int64
+                u, v = u.astype(wide), v.astype(wide)
+            changed, largest = (
+                changed + u.size,
+                float(np.maximum(largest, float(np.abs(u - v).max()))),
+            )
     return {"changed": changed, "max_abs": largest} if changed else None
 
 

@@ -3,7 +3,7 @@
 import functools
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
@@ -30,6 +30,24 @@ def set_raw_value(variable: Any, value: Any) -> None:
 def variable_type(variable: Any) -> Any:
     """Returns a variable's class, also behind a hijax wrapper. Unnecessary from Flax 0.12.1."""
     return variable.var_type if hasattr(type(variable), "var_type") else type(variable)
+
+
+def attribute_key(node: Any, key: Hashable) -> Any:
+    """Returns the key in `vars(node)` of a module's child, which may be a position in a list.
+
+    `nnx.List` has its items under integers at first, and under strings later. Unnecessary from
+    Flax 0.12.5.
+    """
+    return key if key in vars(node) else str(key)
+
+
+def static_attributes_may_hold_data() -> bool:
+    """Whether NNX trains the layers in an attribute that the module's pytree takes for static.
+
+    That happens when layers are added to a list that was empty at the end of `__init__`.
+    Unnecessary from Flax 0.12.0, which has `nnx.static` and keeps the two views the same.
+    """
+    return "static" not in vars(sys.modules["flax.nnx"])
 
 
 def installed_metadata(stored: Mapping[str, Any]) -> dict[str, Any]:

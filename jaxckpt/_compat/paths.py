@@ -15,7 +15,9 @@ def is_system_file(name: str) -> bool:
 
     Where a drive or an archive cannot hold extended attributes, macOS puts `._x` beside each `x`.
     """
-    return name.startswith("._") or name in (".DS_Store", "Thumbs.db", "desktop.ini")
+    # jaxckpt's own temporary name for a file `_x` is `._x.<random>.partial`.
+    is_sidecar = name.startswith("._") and not name.endswith(".partial")
+    return is_sidecar or name in (".DS_Store", "Thumbs.db", "desktop.ini")
 
 
 def with_slashes(path: str) -> str:

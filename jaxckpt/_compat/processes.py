@@ -30,8 +30,16 @@ def pid_namespace() -> str:
 
 
 def is_running(pid: int) -> bool:
-    # On Windows, `os.kill(pid, 0)` would send the process a Ctrl-C.
-    return bool(psutil.pid_exists(pid))
+    if not hasattr(os, "killpg"):  # On Windows, `os.kill(pid, 0)` would send a Ctrl-C.
+        return bool(psutil.pid_exists(pid))
+    # psutil goes by /proc, which a shared machine may set up to hide other users' processes.
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    except PermissionError:
+        pass
+    return True
 
 
 def kill_this_process() -> None:

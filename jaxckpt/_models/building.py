@@ -140,7 +140,7 @@ class Builder:
             ) from error
 
     def _set_attributes(self, node: Any, values: dict[Hashable, Any]) -> None:
-        before = {key: vars(node)[str(key)] for key in values}
+        before = {key: nnx.get_attribute(node, key) for key in values}
         self._undos.append(functools.partial(nnx.set_attributes, node, before))
         nnx.set_attributes(node, values)
 

@@ -69,13 +69,21 @@ def submodules(model: Any) -> dict[tuple[str, ...], Any]:
 
 def attributes(node: Any) -> list[tuple[Hashable, Any]]:
     """Returns the attributes of a graph node that are data, in the order of `nnx.state`."""
-    if containers.is_pytree_node(node):
-        return [item for item in containers.children_of(node, "object") if item[0] != _BOOKKEEPING]
+    if not containers.is_pytree_node(node):
+        return [(name, value) for name, value in sorted(vars(node).items()) if _holds_data(value)]
+    data = dict(containers.children_of(node, "object"))
+    data.pop(_BOOKKEEPING, None)
+    if not flax_versions.static_attributes_may_hold_data():
+        return list(data.items())
     return [
         (name, value)
         for name, value in sorted(vars(node).items())
-        if any(map(_is_data, jax.tree.leaves(value, is_leaf=_is_data)))
+        if name in data or (isinstance(value, list | dict | tuple) and _holds_data(value))
     ]
+
+
+def _holds_data(value: Any) -> bool:
+    return any(map(_is_data, jax.tree.leaves(value, is_leaf=_is_data)))
 
 
 def traced_attributes(node: Any) -> dict[Hashable, Any]:
@@ -105,9 +113,13 @@ def shallow_copy(node: Any) -> Any:
     return copy
 
 
+def get_attribute(node: Any, key: Hashable) -> Any:
+    return vars(node)[flax_versions.attribute_key(node, key)]
+
+
 def set_attributes(node: Any, values: Mapping[Hashable, Any]) -> None:
     """Sets attributes that exist. `setattr` would decide anew whether each is data or static."""
-    vars(node).update({str(key): value for key, value in values.items()})
+    vars(node).update({flax_versions.attribute_key(node, k): v for k, v in values.items()})
 
 
 def plain_variable(variable: Any) -> Any:

@@ -156,7 +156,10 @@ class Fitting:
             details = saved.details
         outer = self._within_nnx, self._within_class
         is_pure_dict = (saved.kind, wanted.kind) == ("object", "dict")
-        self._within_nnx |= wanted.role == "graph" or wanted.kind == "state" or is_pure_dict
+        # Two saves of one module differ in their Nones if different versions of Flax wrote them.
+        is_stored_module = wanted.kind == "object" and wanted.origin is None
+        self._within_nnx |= wanted.role == "graph" or wanted.kind == "state"
+        self._within_nnx |= is_pure_dict or is_stored_module
         self._within_class |= wanted.kind == "object"
         children = self._fit_children(self._rekeyed(saved, wanted), wanted, path)
         self._within_nnx, self._within_class = outer

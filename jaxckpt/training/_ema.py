@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxckpt._errors import CheckpointError
-from jaxckpt._models.equinox import with_settings, without_settings
+from jaxckpt._models.settings import with_settings, without_settings
 
 
 def _is_averaged(leaf: Any) -> bool:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxckpt._display import html_table, number_text
 from jaxckpt._errors import CheckpointError
-from jaxckpt._models.equinox import with_settings, without_settings
+from jaxckpt._models.settings import with_settings, without_settings
 from jaxckpt.convert._target import open_weights
 from jaxckpt.training._leaves import Selection, selected
 
