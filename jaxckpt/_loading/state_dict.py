@@ -4,7 +4,7 @@ import re
 from collections.abc import Hashable, Iterator, Mapping
 
 from jaxckpt._errors import NotFoundError, choices, count
-from jaxckpt._formats.source import read_origins
+from jaxckpt._formats.source import Source
 from jaxckpt._tree.dtypes import HostArray
 from jaxckpt._tree.nodes import Array, Branch, Node
 

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 from jaxckpt._errors import CheckpointError, ConversionError, NotFoundError, choices
-from jaxckpt._formats.source import Source, read_origins
+from jaxckpt._formats.source import Source
 from jaxckpt._loading.state_dict import LazyTensors, unread, unwrapped
 from jaxckpt._loading.torch_objects import import_torch, is_torch, with_nodes
 from jaxckpt._models.layers import LayerConfig
