@@ -1,4 +1,4 @@
-"""Columns of NumPy values as Arrow arrays, and back. pyarrow is imported when first needed."""
+"""Converts columns of NumPy values to Arrow arrays and back. pyarrow is imported on first use."""
 
 import dataclasses
 import math
@@ -12,16 +12,17 @@ from jaxckpt._tree.dtypes import EXTENDED, HostArray, dtype_from_name
 
 TEXT = ("str", "bytes")
 Rows = dict[str, HostArray]
-"""Columns of one length. Text and sequences are arrays of objects."""
+"""Columns of equal length, by name. A column of text or of sequences is an object array."""
 
 
 @dataclasses.dataclass(frozen=True)
 class ColumnType:
-    """What each row of a column holds.
+    """The type of the values in one column.
 
     Attributes:
-        dtype: A name from `dtype_name`, or `str` or `bytes`.
-        ragged: Whether it is a sequence of any length, of items of that dtype and shape.
+        dtype: A name from `dtype_name`, or "str" or "bytes".
+        shape: The shape of one value.
+        ragged: Whether each row holds a variable-length sequence of values, rather than one value.
     """
 
     dtype: str
@@ -37,15 +38,18 @@ class ColumnType:
         return np.dtype(object) if self.dtype in TEXT else dtype_from_name(self.dtype)
 
     def empty(self, rows: int) -> HostArray:
-        return (
-            np.empty(rows, object)
-            if self.ragged
-            else np.empty((rows, *self.shape), self.item_dtype)
-        )
+        """Returns an uninitialised column of this type."""
+        if self.ragged:
+            return np.empty(rows, object)
+        return np.empty((rows, *self.shape), self.item_dtype)
 
 
-def _stored(kind: ColumnType) -> tuple[np.dtype[Any], tuple[int, ...]]:
-    """Returns the dtype and shape in the file. Other readers get true values, not bit patterns."""
+def _stored_type(kind: ColumnType) -> tuple[np.dtype[Any], tuple[int, ...]]:
+    """Returns the dtype and shape that a value has in the Arrow file.
+
+    A dtype that Arrow lacks, such as bfloat16, is widened instead of being stored as raw bits, so
+    that other Arrow readers see the right numbers.
+    """
     dtype = kind.item_dtype
     if kind.dtype in EXTENDED:
         return np.dtype("float32" if jnp.issubdtype(dtype, jnp.floating) else "int8"), kind.shape
@@ -55,12 +59,14 @@ def _stored(kind: ColumnType) -> tuple[np.dtype[Any], tuple[int, ...]]:
 
 
 def schema_of(types: Mapping[str, ColumnType]) -> Any:
+    """Returns the `pyarrow.Schema` for columns of these types."""
     import pyarrow as pa
 
     return pa.schema([(name, _encode(kind, kind.empty(0)).type) for name, kind in types.items()])
 
 
 def to_batch(types: Mapping[str, ColumnType], schema: Any, rows: Rows) -> Any:
+    """Returns `rows` as a `pyarrow.RecordBatch`. `schema` is the result of `schema_of(types)`."""
     import pyarrow as pa
 
     return pa.record_batch(
@@ -68,15 +74,16 @@ def to_batch(types: Mapping[str, ColumnType], schema: Any, rows: Rows) -> Any:
     )
 
 
-def _encode(kind: ColumnType, values: HostArray, *, inner: bool = False) -> Any:
+def _encode(kind: ColumnType, values: HostArray, *, in_sequence: bool = False) -> Any:
+    """Returns one column as an Arrow array."""
     import pyarrow as pa
 
     if kind.ragged:
         item = dataclasses.replace(kind, ragged=False)
         offsets = np.cumsum([0, *map(len, values)], dtype=np.int64)
-        items = _encode(item, np.concatenate([item.empty(0), *values]), inner=True)
+        items = _encode(item, np.concatenate([item.empty(0), *values]), in_sequence=True)
         return pa.LargeListArray.from_arrays(offsets, items)
-    dtype, shape = _stored(kind)
+    dtype, shape = _stored_type(kind)
     flat = np.ascontiguousarray(values).reshape(-1)
     if kind.dtype in TEXT:
         array = pa.array(flat, pa.large_string() if kind.dtype == "str" else pa.large_binary())
@@ -85,16 +92,16 @@ def _encode(kind: ColumnType, values: HostArray, *, inner: bool = False) -> Any:
     if not shape:
         return array
     lists = pa.FixedSizeListArray.from_arrays(array, math.prod(shape))
-    if inner or kind.dtype in TEXT:
+    if in_sequence or kind.dtype in TEXT:
         return lists
     return pa.ExtensionArray.from_storage(pa.fixed_shape_tensor(array.type, shape), lists)
 
 
 def read_batch(data: HostArray, schema: Any) -> Any:
-    """Parses the bytes that writing one record batch added to a file."""
+    """Parses one `pyarrow.RecordBatch` from the bytes that writing it appended to an IPC file."""
     import pyarrow as pa
 
-    # The first of a file comes with the file's signature and its schema.
+    # The bytes of a file's first batch start with the file's signature and a schema message.
     start = 8 if data[:6].tobytes() == b"ARROW1" else 0
     *_, message = pa.ipc.MessageReader.open_stream(pa.py_buffer(data[start:]))
     batch = pa.ipc.read_record_batch(message, schema)
@@ -103,7 +110,7 @@ def read_batch(data: HostArray, schema: Any) -> Any:
 
 
 def decode(kind: ColumnType, array: Any) -> HostArray:
-    """Returns a column's values, which may be a view of the batch's memory."""
+    """Returns an Arrow column as a NumPy array, which may share memory with the column."""
     if kind.ragged:
         items = decode(dataclasses.replace(kind, ragged=False), array.values)
         offsets, result = array.offsets.to_numpy(), kind.empty(len(array))
@@ -111,7 +118,9 @@ def decode(kind: ColumnType, array: Any) -> HostArray:
             result[row] = items[offsets[row] : offsets[row + 1]].copy()
         return result
     array = getattr(array, "storage", array)
-    flat: HostArray = (array.values if _stored(kind)[1] else array).to_numpy(zero_copy_only=False)
+    flat: HostArray = (array.values if _stored_type(kind)[1] else array).to_numpy(
+        zero_copy_only=False
+    )
     if kind.dtype not in TEXT:
         flat = (
             flat.astype(kind.item_dtype) if kind.dtype in EXTENDED else flat.view(kind.item_dtype)

@@ -1,4 +1,4 @@
-"""Hugging Face Hub ids: `hf://org/name[@revision][/file]`."""
+"""Downloads the weights that a Hugging Face Hub id names: `hf://org/name[@revision][/file]`."""
 
 import re
 
@@ -16,8 +16,13 @@ def is_hub_id(path: object) -> bool:
 
 
 def download(hub_id: str) -> Location:
-    """Returns the weights file, or the index of its shards, in the Hub's local cache."""
-    if (match := _ID.fullmatch(hub_id)) is None:
+    """Downloads a model's weights to the Hub's local cache.
+
+    Returns:
+        The weights file. For a sharded model, the index file, with the shards beside it.
+    """
+    match = _ID.fullmatch(hub_id)
+    if match is None:
         raise CheckpointError(f"{hub_id} is not of the form hf://org/name[@revision][/file].")
     try:
         from huggingface_hub import errors, hf_hub_download
@@ -29,13 +34,14 @@ def download(hub_id: str) -> Location:
     def fetch(name: str) -> Location:
         return locate(hf_hub_download(match["repo"], name, revision=match["revision"]))
 
-    names, unreachable = [match["file"]] if match["file"] else HUB_FILES, None
+    names = [match["file"]] if match["file"] else HUB_FILES
+    network_error = None
     for name in names:
         try:
             file = fetch(name)
         except errors.LocalEntryNotFoundError as error:
-            # With no network, a later name may still be in the cache.
-            unreachable = error
+            # The Hub is unreachable, but one of the other file names may already be cached.
+            network_error = error
             continue
         except errors.EntryNotFoundError:
             continue
@@ -49,8 +55,8 @@ def download(hub_id: str) -> Location:
             for shard in shards:
                 fetch(name[: name.rfind("/") + 1] + shard)
         return file
-    if unreachable is not None:
-        raise ConnectionError(f"Cannot fetch {hub_id}: {unreachable}") from unreachable
+    if network_error is not None:
+        raise ConnectionError(f"Cannot fetch {hub_id}: {network_error}") from network_error
     raise NotFoundError(
         f"{hub_id} has none of {', '.join(names)}. Name its file: hf://{match['repo']}/<file>."
     )

@@ -1,4 +1,4 @@
-"""Tells what a file is from its first bytes."""
+"""Detects a file's format from its first bytes."""
 
 import codecs
 import pickle
@@ -11,6 +11,8 @@ from jaxckpt._storage.location import Location
 Kind: TypeAlias = Literal["zip", "npy", "safetensors", "old torch", "pickle", "msgpack", "json"]
 
 HEAD = 1024
+"""How many bytes from the start of a file are needed to detect its format."""
+
 _TORCH_STARTS = tuple(pickle.dumps(MAGIC, protocol) for protocol in range(6))
 _MSGPACK_STARTS = {*range(0x81, 0xA0), 0xC7, 0xC8, 0xC9, 0xD8, *range(0xDC, 0xE0)}
 _OTHER_FORMATS = {
@@ -25,11 +27,13 @@ _OTHER_FORMATS = {
 
 
 def of(file: Location) -> Kind | None:
+    """Returns a file's format, or None if it is unknown or `file` is not a regular file."""
     return of_head(file.read_bytes(HEAD)) if file.is_regular() else None
 
 
 def of_head(head: bytes) -> Kind | None:
-    # A safetensors file opens with a length, whose low bytes can look like anything below.
+    """Returns the format of a file that starts with `head`, or None if it is unknown."""
+    # safetensors is tested first. It starts with a length, which can equal any signature below.
     if head[8:9] == b"{" and head[5:8] == bytes(3) and not head.startswith(b"\x80\x04\x95"):
         return "safetensors"
     if not head or head.startswith(tuple(_OTHER_FORMATS)) or head[257:262] == b"ustar":
@@ -53,13 +57,13 @@ def _text(head: bytes) -> str:
 
 
 def known_mistake(file: Location, head: bytes) -> CheckpointError | None:
-    """Returns the error for a file that is plainly something other than a checkpoint."""
+    """Returns the error for a file that is recognisably not a checkpoint, or None."""
     text = _text(head)
     if not head:
         return CorruptError(f"{file} is empty.")
     if not any(head):
         return CorruptError(
-            f"{file} starts with zeros only, as a download that never finished does."
+            f"{file} starts with zeros only. It is probably an unfinished download."
         )
     if text.startswith("version https://git-lfs"):
         return CorruptError(
@@ -67,8 +71,8 @@ def known_mistake(file: Location, head: bytes) -> CheckpointError | None:
         )
     if text.startswith("<") and text[1:2] != "\ufffd" and "\0" not in text:
         return CorruptError(
-            f"{file} is an HTML or XML page, not a checkpoint: probably the error or login page "
-            "that a download gave."
+            f"{file} is an HTML or XML page, not a checkpoint: probably an error or login page "
+            "that was downloaded in place of the file."
         )
     if head[257:262] == b"ustar":
         return CheckpointError(f"{file} is a tar archive. Unpack it first.")

@@ -1,9 +1,9 @@
-"""Arrays that are described now and read later."""
+"""Lazy arrays: `Array` nodes whose `origin` is a function that reads their data from a file."""
 
 import functools
 import io
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from jaxckpt._storage.threads import in_threads, shares
 from jaxckpt._tree.dtypes import HostArray, aligned_empty, as_bytes, dtype_name
 from jaxckpt._tree.nodes import Array, ArrayKind
 
+Fill: TypeAlias = Callable[[int, memoryview], None]
+"""A function `fill(offset, memory)` that fills `memory` with the bytes that start at `offset`."""
+
 
 def lazy_array(
     shape: Sequence[int],
@@ -20,13 +23,15 @@ def lazy_array(
     read: Callable[[], HostArray],
     kind: ArrayKind = "numpy",
 ) -> Array:
-    if (name := dtype_name(dtype)) is None:
+    """Returns a node for an array that `read` will load when its data is needed."""
+    name = dtype_name(dtype)
+    if name is None:
         raise ValueError(f"an array has the unsupported dtype {dtype}")
     return Array(tuple(shape), name, kind, origin=read)
 
 
-def fill_from(reader: Reader) -> Callable[[int, memoryview], None]:
-    """Returns a function that copies the file's bytes, from an offset on, into memory."""
+def fill_from(reader: Reader) -> Fill:
+    """Returns a `Fill` that reads from a file, using several threads for a large read."""
 
     def fill(offset: int, memory: memoryview) -> None:
         jobs = [
@@ -42,14 +47,14 @@ def fill_from(reader: Reader) -> Callable[[int, memoryview], None]:
 def read_array(
     reader: Reader, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]
 ) -> HostArray:
-    """Reads a C-ordered array into memory that JAX can take without a copy."""
+    """Reads a C-ordered array into aligned memory, which JAX can use without copying."""
     array = aligned_empty(shape, dtype)
     fill_from(reader)(offset, as_bytes(array).data)
     return array
 
 
 class MemoryReader(Reader):
-    """Bytes that came out of a file, read as if they were one."""
+    """A `Reader` over bytes in memory, such as a pickle that was taken out of a zip archive."""
 
     def __init__(self, location: Location, data: bytes) -> None:
         self.location, self.stream, self.size = location, io.BytesIO(data), len(data)

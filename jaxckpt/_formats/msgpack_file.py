@@ -1,4 +1,4 @@
-"""The msgpack files of Flax, and of Orbax before 0.6."""
+"""Reads the msgpack files that Flax writes, and that Orbax wrote before version 0.6."""
 
 import functools
 from typing import Any
@@ -10,6 +10,7 @@ from jaxckpt._storage.location import Reader
 from jaxckpt._tree.dtypes import checked_shape, dtype_from_name
 from jaxckpt._tree.nodes import MAX_DEPTH
 
+# The codes of the msgpack extension types that Flax and Orbax define.
 _ARRAY, _COMPLEX, _SCALAR, _TUPLE = 1, 2, 3, 4
 
 
@@ -19,7 +20,7 @@ def read_msgpack(reader: Reader) -> Any:
 
     reader.stream.seek(0)
     with parsing(reader.location, "Flax msgpack file", msgpack.UnpackException):
-        # No length field can then claim more than the file has.
+        # The limit stops a corrupt length field from allocating more than the file's size.
         unpacker = msgpack.Unpacker(
             reader.stream, max_buffer_size=reader.size + 1024, **_options(0)
         )
@@ -35,11 +36,11 @@ def read_msgpack(reader: Reader) -> Any:
 
 
 def _options(depth: int) -> dict[str, Any]:
-    extension = functools.partial(_extension, depth)
-    return {"strict_map_key": False, "object_hook": _joined, "ext_hook": extension}
+    extension = functools.partial(_decode_extension, depth)
+    return {"strict_map_key": False, "object_hook": _join_chunks, "ext_hook": extension}
 
 
-def _extension(depth: int, code: int, data: bytes) -> Any:
+def _decode_extension(depth: int, code: int, data: bytes) -> Any:
     import msgpack
 
     if code == _COMPLEX:
@@ -53,11 +54,14 @@ def _extension(depth: int, code: int, data: bytes) -> Any:
     return array[()] if code == _SCALAR else array.copy()
 
 
-def _joined(node: dict[Any, Any]) -> Any:
-    """Flax cuts an array of over 1 GiB into chunks."""
+def _join_chunks(node: dict[Any, Any]) -> Any:
+    """Reassembles an array of over 1 GiB, which Flax stores as a dict of chunks."""
     if "__msgpack_chunked_array__" not in node:
         return node
-    chunks, shape = (
-        [part[str(i)] for i in range(len(part))] for part in (node["chunks"], node["shape"])
-    )
-    return np.concatenate(chunks).reshape(checked_shape(shape))
+    shape = checked_shape(_as_list(node["shape"]))
+    return np.concatenate(_as_list(node["chunks"])).reshape(shape)
+
+
+def _as_list(stored: dict[str, Any]) -> list[Any]:
+    """Flax stores a sequence as a dict with the keys "0", "1" and so on."""
+    return [stored[str(index)] for index in range(len(stored))]

@@ -1,4 +1,4 @@
-"""What the readers of other programs' files share: limits, and the wording of their errors."""
+"""Size limits and error messages that the readers of all formats share."""
 
 import contextlib
 import json
@@ -8,14 +8,21 @@ from typing import Any
 
 from jaxckpt._errors import BAD_DATA, CheckpointError, CorruptError
 from jaxckpt._storage.location import ABSENT, Location
+from jaxckpt._tree.nodes import MAX_DEPTH
 
 MAX_HEADER = 100 << 20
-"""The most bytes of JSON in a header, an index or a metadata file."""
+"""The size limit, in bytes, for the JSON in a header, an index or a metadata file."""
 
 
 @contextlib.contextmanager
 def parsing(where: object, what: str, *also: type[Exception]) -> Iterator[None]:
-    """Reports what goes wrong in making sense of a file as damage to that file."""
+    """Turns the exceptions that malformed data causes inside the block into a `CorruptError`.
+
+    Args:
+        where: The file being parsed.
+        what: The name of its format, such as "zip archive".
+        also: More exception types that mean malformed data, such as a parsing library's own.
+    """
     caught: tuple[type[Exception], ...] = (*BAD_DATA, struct.error, *also)
     try:
         yield
@@ -27,7 +34,13 @@ def parsing(where: object, what: str, *also: type[Exception]) -> Iterator[None]:
 
 
 def cut_short(where: object, detail: str) -> CorruptError:
-    return CorruptError(f"{where} is cut short, as by a download that broke off: {detail}.")
+    """Returns the error for a truncated file. `detail` says how the truncation showed."""
+    return CorruptError(f"{where} is cut short, perhaps by an interrupted download: {detail}.")
+
+
+def too_deep(where: object) -> CheckpointError:
+    """Returns the error for a stored tree that exceeds `MAX_DEPTH`."""
+    return CheckpointError(f"{where} is nested over {MAX_DEPTH} deep, or contains itself.")
 
 
 def check_header_size(where: object, size: int, limit: int = MAX_HEADER) -> None:
@@ -38,6 +51,7 @@ def check_header_size(where: object, size: int, limit: int = MAX_HEADER) -> None
 
 
 def read_json(file: Location) -> Any:
+    """Returns the content of a JSON file. Raises `CorruptError` if it is missing or invalid."""
     try:
         check_header_size(file, file.size())
     except ABSENT:

@@ -1,7 +1,7 @@
-"""Rules for the pickles of NumPy 1 and 2, and of every JAX since 0.2.
+"""The rules for pickled arrays, from NumPy 1 and 2 and from every JAX since 0.2.
 
-NumPy's own constructors are never given a file's data: with an object dtype they would take
-bytes for pointers.
+These rules never pass a file's data to NumPy's own unpickling functions. Given an object dtype,
+those functions would interpret the file's bytes as pointers.
 """
 
 import dataclasses
@@ -20,11 +20,11 @@ from jaxckpt._tree.flatten import flatten
 from jaxckpt._tree.nodes import Array
 
 _DTYPE_CODE = re.compile(r"[<>|=]?([biufcSUMm]\d{1,9}(\[\w+\])?|O[48]?)")
-_BFLOAT16_HOMES = ("jaxlib.xla_extension", "jaxlib.xla_client", "tensorflow", "builtins")
+_OLD_BFLOAT16_MODULES = ("jaxlib.xla_extension", "jaxlib.xla_client", "tensorflow", "builtins")
 
 SCALAR_TYPES: dict[PickleGlobal, np.dtype[Any]] = {
     **{PickleGlobal("ml_dtypes", name): dtype for name, dtype in EXTENDED.items()},
-    **{PickleGlobal(module, "bfloat16"): EXTENDED["bfloat16"] for module in _BFLOAT16_HOMES},
+    **{PickleGlobal(module, "bfloat16"): EXTENDED["bfloat16"] for module in _OLD_BFLOAT16_MODULES},
 }
 JAX_ARRAY_BUILDERS = (
     PickleGlobal("jax._src.array", "_reconstruct_array"),
@@ -39,7 +39,7 @@ def _dtype(resolve: Resolver, call: PickleCall) -> np.dtype[Any]:
         return SCALAR_TYPES[code]
     code = resolve(code)
     if not _DTYPE_CODE.fullmatch(code):
-        raise resolve.refusal(f"a numpy.dtype of code {code!r}")
+        raise resolve.unsafe_error(f"a numpy.dtype of code {code!r}")
     dtype: np.dtype[Any] = np.dtype(code)
     if call.state is None:
         return dtype
@@ -51,11 +51,12 @@ def _dtype(resolve: Resolver, call: PickleCall) -> np.dtype[Any]:
 
 
 def _array(resolve: Resolver, shape: Any, dtype: Any, data: Any, fortran: bool) -> Any:
+    """Returns a lazy array, given the records of its shape, dtype and data."""
     shape, dtype = checked_shape(resolve(shape)), resolve(dtype)
     if not isinstance(dtype, np.dtype):
-        raise resolve.refusal("an array of an unknown dtype")
+        raise resolve.unsafe_error("an array of an unknown dtype")
     if dtype.hasobject:
-        return _object_array(resolve.now(data), shape)
+        return _object_array(resolve.load(data), shape)
     if not isinstance(data, Blob | OldString):
         data = resolve(data)
     size = data.size if isinstance(data, Blob) else memoryview(data).nbytes
@@ -76,7 +77,7 @@ def _array(resolve: Resolver, shape: Any, dtype: Any, data: Any, fortran: bool) 
 
 def _object_array(items: Any, shape: tuple[int, ...]) -> HostArray:
     if not isinstance(items, list) or len(items) != math.prod(shape):
-        raise ValueError("an array of objects comes with another number of them")
+        raise ValueError("an object array's number of elements does not match its shape")
     return np.fromiter(items, object, len(items)).reshape(shape)
 
 
@@ -90,7 +91,7 @@ def _frombuffer(resolve: Resolver, call: PickleCall) -> Any:
     array = _array(resolve, shape, dtype, data, resolve(order) == "F")
     if resolve(order) != "K":
         return array
-    # NumPy 2.3 and later store a permuted array as it lies in memory, with the order of its axes.
+    # NumPy 2.3 and later store a transposed array in memory order, followed by its axis order.
     axes = resolve(rest[0])
     if not isinstance(axes, tuple | list) or sorted(axes) != list(range(len(array.shape))):
         raise ValueError("an array's axes are not a permutation")
@@ -119,14 +120,14 @@ def _jax_array(resolve: Resolver, call: PickleCall) -> Array:
 
 def _prng_key(resolve: Resolver, call: PickleCall) -> Any:
     fields = resolve.fields(call.state)
-    # The generator is a namedtuple of its functions and names. Only its name is used.
+    # The key's implementation is a namedtuple of functions. Only its name, field 5, is needed.
     impl = resolve((fields.get("_impl") or fields["impl"]).args[5])
-    key = jax.random.wrap_key_data(resolve.now(fields["_base_array"]), impl=impl)
+    key = jax.random.wrap_key_data(resolve.load(fields["_base_array"]), impl=impl)
     return flatten(key, str(resolve.reader.location))
 
 
-def only_as_a_part(resolve: Resolver, call: PickleCall) -> Any:
-    """The rule for a global that may be named within a known object, but never called."""
+def reject_call(resolve: Resolver, call: PickleCall) -> Any:
+    """The rule for a global that may appear inside a known object, but must not be called."""
     return resolve.unknown(call)
 
 
@@ -151,15 +152,13 @@ RULES: dict[PickleGlobal, Rule] = {
             ("numeric", "_frombuffer", _frombuffer),
         )
     },
-    **dict.fromkeys(SCALAR_TYPES, only_as_a_part),
+    **dict.fromkeys(SCALAR_TYPES, reject_call),
     **dict.fromkeys(JAX_ARRAY_BUILDERS, _jax_array),
     **{
         PickleGlobal(m, n): _prng_key
         for m in _PRNG_MODULES
         for n in ("PRNGKeyArray", "PRNGKeyArrayImpl")
     },
-    **{PickleGlobal(m, "PRNGImpl"): only_as_a_part for m in _PRNG_MODULES},
-    **{
-        PickleGlobal(m, n): only_as_a_part for m in _GENERATOR_MODULES for n in _GENERATOR_FUNCTIONS
-    },
+    **{PickleGlobal(m, "PRNGImpl"): reject_call for m in _PRNG_MODULES},
+    **{PickleGlobal(m, n): reject_call for m in _GENERATOR_MODULES for n in _GENERATOR_FUNCTIONS},
 }

@@ -1,10 +1,10 @@
-"""Rules for the containers in pickles: Python's, Flax's, Haiku's and optax's."""
+"""The rules for pickled containers, from Python, Flax, Haiku and optax."""
 
 import collections
 import functools
 from typing import Any
 
-from jaxckpt._formats.pickle_arrays import only_as_a_part
+from jaxckpt._formats.pickle_arrays import reject_call
 from jaxckpt._formats.pickle_parser import PickleCall, PickleGlobal
 from jaxckpt._formats.pickle_resolver import Resolver, Rule
 from jaxckpt._tree import classes
@@ -14,7 +14,7 @@ HAIKU_MAPPINGS = tuple(
     PickleGlobal("haiku._src.data_structures", name)
     for name in ("FlatMapping", "FlatMap", "frozendict")
 )
-_RETIRED_EMPTY_STATES = (
+_REMOVED_EMPTY_STATES = (
     "AddDecayedWeightsState",
     "AdditiveWeightDecayState",
     "AdaptiveGradClipState",
@@ -29,7 +29,7 @@ _RETIRED_EMPTY_STATES = (
 _RENAMED_STATES = {
     "MultiTransformState": "PartitionState",
     "MaybeUpdateState": "ConditionallyTransformState",
-    **dict.fromkeys(_RETIRED_EMPTY_STATES, "EmptyState"),
+    **dict.fromkeys(_REMOVED_EMPTY_STATES, "EmptyState"),
 }
 
 
@@ -53,16 +53,15 @@ def _default_dict(resolve: Resolver, call: PickleCall) -> Any:
 
 
 def _set(cls: type, resolve: Resolver, call: PickleCall) -> Any:
-    # A range of a few bytes could stand for any number of items.
-    if not isinstance(
-        items := resolve.now(call.args[0] if call.args else call.appended), list | tuple
-    ):
+    items = resolve.load(call.args[0] if call.args else call.appended)
+    # `set(range(n))` takes a few bytes to pickle, and could exhaust memory.
+    if not isinstance(items, list | tuple):
         raise ValueError("a set is made from something other than a list")
     return cls(items)
 
 
 def _bytes(resolve: Resolver, call: PickleCall) -> bytes:
-    """Before protocol 3, bytes are stored as Latin-1 text to be encoded."""
+    """Builds `bytes`. Protocols 0 to 2 store those as a call that encodes Latin-1 text."""
     match resolve(call.args):
         case ():
             return b""
@@ -73,8 +72,8 @@ def _bytes(resolve: Resolver, call: PickleCall) -> bytes:
     return bytes(resolve.unknown(call))
 
 
-def _plain(cls: type, resolve: Resolver, call: PickleCall) -> Any:
-    return cls(*resolve.now(call.args))
+def _call_builtin(cls: type, resolve: Resolver, call: PickleCall) -> Any:
+    return cls(*resolve.load(call.args))
 
 
 def _frozen_dict(resolve: Resolver, call: PickleCall) -> Any:
@@ -96,12 +95,12 @@ def _nnx_state(resolve: Resolver, call: PickleCall) -> Any:
 def _nnx_variable(cls: Any, resolve: Resolver, call: PickleCall) -> Any:
     fields = resolve.fields(call.state)
     value = resolve(fields["_raw_value" if "_raw_value" in fields else "raw_value"])
-    metadata = resolve.now(fields["_var_metadata"])
+    metadata = resolve.load(fields["_var_metadata"])
     return stored_variable(cls, value, {**metadata, "hijax": False, "ref": False})
 
 
 def optax_state_class(name: PickleGlobal) -> Any:
-    """Returns today's class for one of optax's namedtuples, wherever it lived then, or None."""
+    """Returns the installed optax's class for a pickled state, even if it has moved, or None."""
     if not classes.in_package(name.module, "optax"):
         return None
     states = classes.optax_states()
@@ -112,7 +111,8 @@ def _optax_state(cls: Any, resolve: Resolver, call: PickleCall) -> Any:
     values = resolve(call.args)
     added = cls._fields[len(values) :]
     if len(values) > len(cls._fields) or not set(added) <= set(cls._field_defaults):
-        # The class has changed since. A template then says which values differ.
+        # The class's fields have changed since the file was written. Return a plain tuple, so that
+        # matching it to a template reports the difference.
         return values
     return tuple.__new__(cls, (*values, *(cls._field_defaults[field] for field in added)))
 
@@ -132,28 +132,29 @@ RULES: dict[PickleGlobal, Rule] = {
     PickleGlobal("builtins", "bytearray"): _bytes,
     PickleGlobal("_codecs", "encode"): _bytes,
     **{
-        PickleGlobal("builtins", c.__name__): functools.partial(_plain, c)
+        PickleGlobal("builtins", c.__name__): functools.partial(_call_builtin, c)
         for c in (complex, slice, range)
     },
     **{
-        PickleGlobal("builtins", n): only_as_a_part
+        PickleGlobal("builtins", n): reject_call
         for n in ("object", "tuple", "list", "int", "float")
     },
-    PickleGlobal("builtins", "xrange"): functools.partial(_plain, range),
+    PickleGlobal("builtins", "xrange"): functools.partial(_call_builtin, range),
     PickleGlobal("copyreg", "_reconstructor"): _reconstructor,
     PickleGlobal("collections", "OrderedDict"): _ordered_dict,
     PickleGlobal("collections", "defaultdict"): _default_dict,
     PickleGlobal("flax.core", "FrozenDict"): _frozen_dict,
     PickleGlobal("flax.core.frozen_dict", "FrozenDict"): _frozen_dict,
     PickleGlobal("flax.nnx.statelib", "State"): _nnx_state,
-    PickleGlobal("flax.nnx.tracers", "TraceState"): only_as_a_part,
+    PickleGlobal("flax.nnx.tracers", "TraceState"): reject_call,
     **dict.fromkeys(HAIKU_MAPPINGS, _dict),
 }
 
 
 def library_rule(name: PickleGlobal) -> Rule | None:
-    """Returns the rule for one of the installed optax's states, or Flax's variable classes."""
-    if (cls := optax_state_class(name)) is not None:
+    """Returns the rule for an optax state class or an NNX variable class, or None."""
+    cls = optax_state_class(name)
+    if cls is not None:
         return functools.partial(_optax_state, cls)
     if name.module.startswith("flax.nnx.") and name.name in classes.nnx_variables():
         return functools.partial(_nnx_variable, classes.nnx_variables()[name.name])

@@ -1,7 +1,11 @@
-"""Parses a pickle into inert records of what it asks for, doing none of it.
+"""Parses a pickle into records of the calls that it asks for, without making any of them.
 
-Python's unpickler cannot be confined by `find_class` alone: it allocates whatever a length field
-says, sets attributes on any object that it was given, and has to read every array to skip it.
+Restricting `find_class` is not enough to make Python's unpickler safe. That unpickler allocates as
+much memory as any length field claims, and sets attributes on any object that it is given. It also
+cannot skip an array's data, which listing a file's contents requires.
+
+A *record* is a plain Python value, a list or tuple of records, or an instance of `PickleGlobal`,
+`PickleCall`, `Blob` or `OldString`.
 """
 
 import dataclasses
@@ -14,12 +18,15 @@ from jaxckpt._errors import CorruptError
 from jaxckpt._formats.parsing import cut_short
 from jaxckpt._storage.location import Reader
 
+# A bytes value longer than this stays in the file, as a `Blob`.
 _INLINE_BYTES = 256
 _MAX_LINE = 1 << 30
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class PickleGlobal:
+    """The name of a class or function that a pickle refers to."""
+
     module: str
     name: str
 
@@ -29,7 +36,13 @@ class PickleGlobal:
 
 @dataclasses.dataclass(slots=True, eq=False)
 class PickleCall:
-    """An object: what to call to make it, and what is done to it afterwards."""
+    """An object that the pickle would create by calling `function(*args)`.
+
+    Attributes:
+        state: The record that would be passed to the object's `__setstate__`.
+        appended: The records that would be appended or added to the object.
+        items: The keys and values that would be set on the object.
+    """
 
     function: Any
     args: tuple[Any, ...] = ()
@@ -40,14 +53,14 @@ class PickleCall:
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Blob:
-    """Bytes that were left in the file."""
+    """The position in the file of a large bytes value that has not been read."""
 
     offset: int
     size: int
 
 
 class OldString(bytes):
-    """A Python 2 `str`, which may be text or data."""
+    """A Python 2 `str`, which may be text or binary data."""
 
 
 DICT = PickleGlobal("builtins", "dict")
@@ -58,7 +71,15 @@ PERSISTENT_ID = PickleGlobal("pickle", "persistent_load")
 
 @dataclasses.dataclass(frozen=True)
 class ParsedPickle:
-    """A pickle's value, the globals and persistent ids in it, and the offsets it lies between."""
+    """The result of `parse`.
+
+    Attributes:
+        value: The record of the pickled object.
+        globals: Every global that the pickle names, whether or not `value` uses it.
+        persistent_ids: Its references to data outside the pickle, such as PyTorch's storages.
+        start: The offset of its first byte in the file.
+        end: The offset after its last byte.
+    """
 
     value: Any
     globals: list[PickleGlobal]
@@ -68,21 +89,19 @@ class ParsedPickle:
 
 
 def parse(reader: Reader, start: int = 0, end: int | None = None) -> ParsedPickle:
-    """Parses the pickle at `start`. Raises `CorruptError` if there is no whole one."""
-    machine = _Parser(reader, start, reader.size if end is None else end)
+    """Parses the pickle at offset `start`. Raises `CorruptError` if it is invalid or truncated."""
+    parser = _Parser(reader, start, reader.size if end is None else end)
     try:
-        value = machine.run()
+        value = parser.run()
     except EOFError:
         if reader.size == 0:
             raise CorruptError(f"{reader.location} is empty.") from None
         raise cut_short(reader.location, "it ends inside a pickle") from None
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise CorruptError(
-            f"{reader.location} is not a valid pickle, at byte {machine.position:,}: {error}."
+            f"{reader.location} is not a valid pickle, at byte {parser.position:,}: {error}."
         ) from error
-    return ParsedPickle(
-        value, list(machine.globals), machine.persistent_ids, start, machine.position
-    )
+    return ParsedPickle(value, list(parser.globals), parser.persistent_ids, start, parser.position)
 
 
 def _text(data: bytes) -> str:
@@ -96,7 +115,7 @@ def _long(data: bytes) -> int:
 _CONSTANTS = {op.NONE: None, op.NEWTRUE: True, op.NEWFALSE: False, op.EMPTY_TUPLE: ()}
 _NUMBERS = {op.BININT: "<i", op.BININT1: "<B", op.BININT2: "<H", op.BINFLOAT: ">d"}
 _BYTES = {op.SHORT_BINBYTES: "<B", op.BINBYTES: "<I", op.BINBYTES8: "<Q", op.BYTEARRAY8: "<Q"}
-_SIZED: dict[bytes, tuple[str, Callable[[bytes], Any]]] = {
+_LENGTH_PREFIXED: dict[bytes, tuple[str, Callable[[bytes], Any]]] = {
     op.SHORT_BINUNICODE: ("<B", _text),
     op.BINUNICODE: ("<I", _text),
     op.BINUNICODE8: ("<Q", _text),
@@ -118,17 +137,19 @@ _TUPLES = {op.TUPLE1: 1, op.TUPLE2: 2, op.TUPLE3: 3}
 
 
 class _Parser:
+    """Runs the pickle stack machine, pushing records where Python would push objects."""
+
     def __init__(self, reader: Reader, start: int, end: int) -> None:
         self.stream, self.position, self.end = reader.stream, start, end
         self.stack: list[Any] = []
-        self.below_marks: list[list[Any]] = []
+        self.outer_stacks: list[list[Any]] = []
         self.memo: dict[int, Any] = {}
         self.globals: dict[PickleGlobal, None] = {}
         self.persistent_ids: list[Any] = []
         self.stream.seek(start)
 
     def run(self) -> Any:
-        while (code := self._take(1)) != op.STOP:
+        while (code := self._read(1)) != op.STOP:
             if code in _MEMO_INDEX or code in (op.GET, op.PUT):
                 index = (
                     self._number(_MEMO_INDEX[code]) if code in _MEMO_INDEX else int(self._line())
@@ -140,22 +161,25 @@ class _Parser:
             elif code == op.MEMOIZE:
                 self.memo[len(self.memo)] = self.stack[-1]
             elif code == op.MARK:
-                self.below_marks.append(self.stack)
+                self.outer_stacks.append(self.stack)
                 self.stack = []
-            elif (value := self._new_value(code)) is not NotImplemented:
-                self.stack.append(value)
             else:
-                self._change_stack(code)
+                value = self._new_value(code)
+                if value is NotImplemented:
+                    self._change_stack(code)
+                else:
+                    self.stack.append(value)
         return self.stack.pop()
 
     def _new_value(self, code: bytes) -> Any:
+        """Returns the record that an opcode pushes, or `NotImplemented` if it pushes none."""
         if code in _NUMBERS:
             return self._number(_NUMBERS[code])
         if code in _CONSTANTS:
             return _CONSTANTS[code]
-        if code in _SIZED:
-            length, convert = _SIZED[code]
-            return convert(self._take(self._number(length)))
+        if code in _LENGTH_PREFIXED:
+            length, convert = _LENGTH_PREFIXED[code]
+            return convert(self._read(self._number(length)))
         if code in _TUPLES:
             return tuple(self._pop(_TUPLES[code]))
         if code in _BYTES:
@@ -197,6 +221,7 @@ class _Parser:
         return NotImplemented
 
     def _change_stack(self, code: bytes) -> None:
+        """Runs an opcode that pushes no new record."""
         match code:
             case op.APPEND | op.APPENDS | op.ADDITEMS:
                 values = self._pop(1) if code == op.APPEND else self._pop_mark()
@@ -215,23 +240,25 @@ class _Parser:
             case op.POP | op.POP_MARK:
                 self._pop_mark()
             case op.PROTO:
-                if (protocol := self._number("<B")) > 5:
+                protocol = self._number("<B")
+                if protocol > 5:
                     raise ValueError(f"unknown protocol {protocol}")
             case op.FRAME:
-                self._take(8)
+                self._read(8)
             case op.READONLY_BUFFER:
                 pass
             case _:
                 raise ValueError(f"unsupported opcode {code!r}")
 
-    def _take(self, size: int) -> bytes:
+    def _read(self, size: int) -> bytes:
         self.position += size
-        if self.position > self.end or len(data := self.stream.read(size)) < size:
+        data = self.stream.read(size) if self.position <= self.end else None
+        if data is None or len(data) < size:
             raise EOFError
         return data
 
     def _number(self, layout: str) -> Any:
-        return struct.unpack(layout, self._take(struct.calcsize(layout)))[0]
+        return struct.unpack(layout, self._read(struct.calcsize(layout)))[0]
 
     def _line(self) -> bytes:
         line = self.stream.readline(min(self.end - self.position, _MAX_LINE))
@@ -242,7 +269,7 @@ class _Parser:
 
     def _bytes(self, size: int) -> bytes | Blob:
         if size <= _INLINE_BYTES:
-            return self._take(size)
+            return self._read(size)
         blob = Blob(self.position, size)
         self.position += size
         if self.position > self.end:
@@ -265,7 +292,7 @@ class _Parser:
         return values
 
     def _pop_mark(self) -> list[Any]:
-        values, self.stack = self.stack, self.below_marks.pop()
+        values, self.stack = self.stack, self.outer_stacks.pop()
         return values
 
 

@@ -1,4 +1,8 @@
-"""The one way that jaxckpt reads a pickle that has no manifest."""
+"""The entry point for reading pickles that other programs wrote.
+
+`pickle_parser` turns the bytes into records without running anything. `pickle_resolver` turns the
+records into values, using the rules in `pickle_arrays` and `pickle_containers`.
+"""
 
 import pickle
 from typing import Any
@@ -16,12 +20,18 @@ _RULES = pickle_arrays.RULES | pickle_containers.RULES
 
 
 def find_rule(name: PickleGlobal) -> Rule | None:
-    """The allow-list. No global is ever imported or called: a rule builds its value instead."""
+    """Returns the rule that replaces a call to `name`, or None if `name` is not allowed."""
     return _RULES.get(name) or pickle_containers.library_rule(name)
 
 
 def read_pickle(reader: Reader, *, trusted: bool, parsed: ParsedPickle | None = None) -> Any:
-    """Returns a pickle's value, for `Source.of`. Its arrays may have yet to be read."""
+    """Returns a pickle's value, in which arrays may be lazy.
+
+    Args:
+        reader: The file.
+        trusted: Whether to fall back to Python's unpickler if the file names a global with no rule.
+        parsed: The result of `parse(reader)`, if the caller already has it.
+    """
     try:
         return Resolver(reader, find_rule).run(parsed or parse(reader))
     except UnsafePickleError:
@@ -33,7 +43,7 @@ def read_pickle(reader: Reader, *, trusted: bool, parsed: ParsedPickle | None = 
     except OSError:
         raise
     except Exception as error:
-        # Not damage: the file parsed. Most often a class that it needs is not installed.
+        # The file parsed, so it is not corrupt. Usually a class that it needs is not installed.
         raise CheckpointError(f"{reader.location} could not be unpickled: {error!r}.") from error
 
 
@@ -42,7 +52,7 @@ def pickle_source(reader: Reader, *, trusted: bool) -> Source:
 
 
 class _TrustingUnpickler(pickle.Unpickler):
-    """Runs what the file asks for, but with today's names for what the libraries have moved."""
+    """Python's unpickler, extended to find the names that JAX, Haiku and optax have since moved."""
 
     def find_class(self, module: str, name: str) -> Any:
         wanted = PickleGlobal(module, name)
@@ -56,6 +66,7 @@ class _TrustingUnpickler(pickle.Unpickler):
 
 
 def _jax_array(function: Any, args: Any, state: Any, aval: Any) -> Any:
+    """Rebuilds a pickled JAX array. It stays a NumPy array if JAX would narrow its dtype."""
     array = function(*args)
     array.__setstate__(state)
     if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:

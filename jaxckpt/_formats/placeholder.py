@@ -1,4 +1,4 @@
-"""What stands in for an object that a PyTorch file holds and jaxckpt will not build."""
+"""Placeholders for the objects in a PyTorch file whose classes jaxckpt does not load."""
 
 import dataclasses
 from typing import Any
@@ -9,18 +9,21 @@ import jax
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(repr=False, eq=False)
 class Placeholder:
-    """An inert record of an object. Its stored attributes can be read as attributes of this.
+    """The stored data of an object whose class was not imported.
+
+    Each entry of `fields` can also be read as an attribute, as in `args.learning_rate`.
 
     Attributes:
-        placeholder_for: The class or function that the file names, such as `argparse.Namespace`.
-        fields: Its attributes. Any arguments, items or other state are `_args`, `_items`, `_state`.
+        placeholder_for: The class or function that the file names, such as "argparse.Namespace".
+        fields: The object's attributes. Constructor arguments are under `_args`, list items under
+            `_items`, and a state that is not a dict of attributes under `_state`.
     """
 
     placeholder_for: str
     fields: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def __getattr__(self, name: str) -> Any:
-        # A file must not be able to supply a protocol, such as `__array_interface__`.
+        # A file must not supply special attributes: `__array_interface__` could point anywhere.
         if not name.startswith("__") and name in vars(self).get("fields", ()):
             return self.fields[name]
         raise AttributeError(f"This placeholder has no attribute {name!r}.")

@@ -1,7 +1,7 @@
-"""safetensors: reading any file, and exporting a tree that reads back as the same tree.
+"""Reads any safetensors file, and exports a tree to one from which the same tree can be loaded.
 
-The `safetensors` library is not used for either. Its NumPy reader lacks bfloat16 and the float8s,
-and its writer neither syncs nor reports a full disk as an `OSError`.
+Neither direction uses the `safetensors` library. Its NumPy reader lacks bfloat16 and the float8
+types, and its writer does not sync the file or report a full disk as an `OSError`.
 """
 
 import dataclasses
@@ -39,17 +39,18 @@ _DTYPES = {
     "F8_E8M0": "float8_e8m0fnu",
 }
 _CODES = {name: code for code, name in _DTYPES.items()}
-_METADATA, _TREE, _TREE_SUM = "__metadata__", "jaxckpt", "jaxckpt_xxh3"
+_METADATA, _TREE, _TREE_CHECKSUM = "__metadata__", "jaxckpt", "jaxckpt_xxh3"
 _VERSION = 1
 
 
 def _read_tensors(reader: Reader) -> tuple[dict[str, Array], dict[str, str]]:
-    """Returns a file's tensors, not yet read, and its metadata."""
+    """Parses a file's header, and returns its tensors as lazy arrays, and its metadata."""
     where = reader.location
     with parsing(where, "safetensors file"):
         (length,) = struct.unpack("<Q", reader.read(0, 8))
         check_header_size(where, length)
-        if (start := 8 + length) > reader.size:
+        start = 8 + length
+        if start > reader.size:
             raise cut_short(where, "it ends inside its safetensors header")
         header = json.loads(reader.read(8, length))
         metadata = dict(header.pop(_METADATA, None) or {})
@@ -73,7 +74,7 @@ def _read_tensors(reader: Reader) -> tuple[dict[str, Array], dict[str, str]]:
 
 
 def is_export(file: Location) -> bool:
-    """Whether `export` wrote this file, even if it has been damaged further on."""
+    """Whether `export` wrote this file. Only the start is checked, so the rest may be damaged."""
     start = f'{{"{_METADATA}":{{"{_TREE}":'.encode()
     return file.is_regular() and file.read_bytes(8 + len(start))[8:] == start
 
@@ -81,28 +82,31 @@ def is_export(file: Location) -> bool:
 def safetensors_source(reader: Reader) -> Source:
     tensors, metadata = _read_tensors(reader)
     label = str(reader.location)
-    if _TREE not in metadata and _TREE_SUM not in metadata:
+    if _TREE not in metadata and _TREE_CHECKSUM not in metadata:
         return Source.of(tensors, label)
     with parsing(label, "jaxckpt export"):
-        if digest(metadata[_TREE].encode()) != metadata[_TREE_SUM]:
+        if digest(metadata[_TREE].encode()) != metadata[_TREE_CHECKSUM]:
             raise CorruptError(f"{label} fails the checksum of its header.")
         record = json.loads(metadata[_TREE])
         if record["version"] != _VERSION:
-            raise CheckpointError(f"{label} is in a newer format than this. Upgrade jaxckpt.")
+            raise CheckpointError(
+                f"{label} is in a newer format than jaxckpt reads. Upgrade jaxckpt."
+            )
         root, readers = codec.decode(record["tree"], label), {}
         for node, (name, checksum) in zip(arrays(root), record["tensors"], strict=True):
             tensor = tensors.pop(name)
             if (_CODES[tensor.dtype], tensor.shape) != _stored_as(node):
                 raise ValueError(f"{name} has another dtype or shape than it was saved with")
             readers[node] = functools.partial(
-                _checked, node, tensor, checksum, f"{name} in {label}"
+                _read_verified, node, tensor, checksum, f"{name} in {label}"
             )
         if tensors:
             raise ValueError(f"{next(iter(tensors))} was added after it was saved")
     return Source(label, _with_origins(root, readers))
 
 
-def _checked(node: Array, tensor: Array, checksum: str, label: str) -> HostArray:
+def _read_verified(node: Array, tensor: Array, checksum: str, label: str) -> HostArray:
+    """Reads an exported tensor, checks its checksum, and returns it with the dtype of `node`."""
     data = as_bytes(tensor.origin())
     if digest(data) != checksum:
         raise CorruptError(f"{label} fails its checksum.")
@@ -111,19 +115,18 @@ def _checked(node: Array, tensor: Array, checksum: str, label: str) -> HostArray
 
 def _with_origins(node: Node, origins: Mapping[Array, Any]) -> Node:
     if isinstance(node, Branch):
-        children = {key: _with_origins(child, origins) for key, child in node.children.items()}
-        return dataclasses.replace(node, children=children)
+        return node.map_children(lambda child: _with_origins(child, origins))
     return dataclasses.replace(node, origin=origins[node]) if isinstance(node, Array) else node
 
 
 def _stored_as(node: Array) -> tuple[str, tuple[int, ...]]:
-    """Returns an array's dtype code and shape in the file: bytes, if the format lacks its dtype."""
+    """Returns an array's dtype code and shape in the file. An unsupported dtype becomes bytes."""
     code = _CODES.get("uint32" if node.kind == "key" else node.dtype)
     return ("U8", (node.nbytes,)) if code is None else (code, node.stored_shape)
 
 
 def export(file: Location, root: Node, data: Data) -> None:
-    """Replaces `file` with the tree's arrays, named by path. The rest goes in the metadata."""
+    """Atomically writes a tree's arrays as tensors named by path, and its structure as metadata."""
     names: dict[Array, str] = {}
     taken = {_METADATA}
     for path, leaf in leaves(root):
@@ -135,16 +138,17 @@ def export(file: Location, root: Node, data: Data) -> None:
             taken.add(name)
     tensors = [[name, digest(as_bytes(data[node]))] for node, name in names.items()]
     record = json.dumps({"version": _VERSION, "tree": codec.encode(root), "tensors": tensors})
-    header: dict[str, Any] = {_METADATA: {_TREE: record, _TREE_SUM: digest(record.encode())}}
-    # The widest first, so that a reader that maps the file finds each tensor aligned.
-    order, position = sorted(names, key=_width, reverse=True), 0
+    header: dict[str, Any] = {_METADATA: {_TREE: record, _TREE_CHECKSUM: digest(record.encode())}}
+    # Wide dtypes go first, so that every tensor is aligned for a reader that maps the file.
+    order, position = sorted(names, key=_item_size, reverse=True), 0
     for node in order:
         code, shape = _stored_as(node)
-        offsets = [position, position := position + node.nbytes]
+        offsets = [position, position + node.nbytes]
+        position += node.nbytes
         header[names[node]] = {"dtype": code, "shape": shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    # The library's own limit, which is a little under ours.
+    # The `safetensors` library has this limit, which is slightly lower than `MAX_HEADER`.
     check_header_size(file, len(text), 100_000_000)
     file.parent.make_folder()
     with file.replace() as write:
@@ -153,5 +157,5 @@ def export(file: Location, root: Node, data: Data) -> None:
             write(as_bytes(data[node]))
 
 
-def _width(node: Array) -> int:
+def _item_size(node: Array) -> int:
     return dtype_from_name(_DTYPES[_stored_as(node)[0]]).itemsize

@@ -1,14 +1,17 @@
-"""PyTorch's two containers: the zip archive, and the run of pickles that came before it."""
+"""Reads PyTorch's file formats: the zip archive, and the older sequence of pickles.
+
+In both, a pickle describes the tensors, and refers by a persistent id to the *storages* that hold
+their bytes. Each reader here gives `TorchResolver` a function that finds those storages.
+"""
 
 import dataclasses
 import functools
 import struct
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from jaxckpt._errors import CheckpointError
-from jaxckpt._formats.lazy import MemoryReader, fill_from
+from jaxckpt._formats.lazy import Fill, MemoryReader, fill_from
 from jaxckpt._formats.parsing import check_header_size, cut_short, parsing
 from jaxckpt._formats.pickle_parser import Blob, ParsedPickle, PickleCall, parse
 from jaxckpt._formats.torch_pickle import FROM_BYTES, STORAGE_DTYPES, TorchResolver
@@ -22,12 +25,13 @@ _MAX_PICKLE = 1 << 30
 
 
 def zip_prefix(archive: ZipArchive) -> str | None:
-    """Returns the folder within a PyTorch archive, with its slash; None for any other archive."""
+    """Returns the folder, such as "archive/", that holds `data.pkl`. None if no folder does."""
     found = [name for name in archive.entries if name.rpartition("/")[2] == "data.pkl"]
     return min(found, key=len).removesuffix("data.pkl") if found else None
 
 
 def read_zip(archive: ZipArchive, prefix: str) -> Any:
+    """Returns the object in a PyTorch zip archive. `prefix` is the result of `zip_prefix`."""
     where = archive.reader.location
     if f"{prefix}constants.pkl" in archive.entries:
         raise CheckpointError(
@@ -35,7 +39,7 @@ def read_zip(archive: ZipArchive, prefix: str) -> Any:
             "write its weights with torch.save(torch.jit.load(path).state_dict(), new_path)."
         )
     order = f"{prefix}byteorder"
-    written = archive.member(order).read(0, 6) if order in archive.entries else b"little"
+    byte_order = archive.member(order).read(0, 6) if order in archive.entries else b"little"
     member = functools.cache(archive.member)
 
     def storage(resolve: TorchResolver, call: PickleCall) -> TorchStorage:
@@ -43,7 +47,7 @@ def read_zip(archive: ZipArchive, prefix: str) -> Any:
         data = member(f"{prefix}data/{resolve(key)}")
         dtype = dtype_from_name(STORAGE_DTYPES[cls.name])
         return TorchStorage(
-            dtype, data.size, data.read_into, swapped=written != sys.byteorder.encode()
+            dtype, data.size, data.read_into, swapped=byte_order != sys.byteorder.encode()
         )
 
     pickle = member(f"{prefix}data.pkl")
@@ -53,7 +57,11 @@ def read_zip(archive: ZipArchive, prefix: str) -> Any:
 
 
 def read_legacy(reader: Reader, start: int = 0, end: int | None = None) -> Any:
-    """Reads five pickles (magic, version, system, the object, storage keys) and the storages."""
+    """Returns the object in a file of PyTorch's older format, found between two offsets.
+
+    The file has five pickles: a magic number, a version, system information, the object, and the
+    keys of its storages. The data of the storages follows, in the order of those keys.
+    """
     end = reader.size if end is None else end
     pickles = []
     for _ in range(5):
@@ -65,7 +73,7 @@ def read_legacy(reader: Reader, start: int = 0, end: int | None = None) -> Any:
     def storage(resolve: TorchResolver, call: PickleCall) -> Any:
         kind, cls, *rest = call.args[0]
         if resolve(kind) == "module":
-            # The class of a pickled module, with its source text.
+            # This id is not a storage. It is an `nn.Module` class, stored with its source code.
             return cls
         key, _, _, *view = resolve(rest)
         whole = storages[key]
@@ -78,7 +86,7 @@ def read_legacy(reader: Reader, start: int = 0, end: int | None = None) -> Any:
 
     with parsing(reader.location, "PyTorch file"):
         resolve = TorchResolver(reader, storage)
-        # The data has lengths in elements, so each one's dtype is needed to find the next.
+        # A storage's length is in elements, so finding the next storage needs this one's dtype.
         classes = {resolve(id_[2]): id_[1] for id_ in content.persistent_ids if len(id_) > 4}
         for key in resolve.run(keys):
             dtype = dtype_from_name(STORAGE_DTYPES[classes[key].name])
@@ -89,23 +97,25 @@ def read_legacy(reader: Reader, start: int = 0, end: int | None = None) -> Any:
                 _shifted(fill_from(reader), start + 8),
                 swapped=sys.byteorder != "little",
             )
-            if (start := start + 8 + count * dtype.itemsize) > end:
+            start += 8 + count * dtype.itemsize
+            if start > end:
                 raise cut_short(reader.location, "it ends inside its tensors")
     return resolve.run(content)
 
 
-def _shifted(fill: Callable[[int, memoryview], None], by: int) -> Callable[[int, memoryview], None]:
+def _shifted(fill: Fill, by: int) -> Fill:
     return lambda offset, memory: fill(by + offset, memory)
 
 
 def read_plain_pickle(reader: Reader, parsed: ParsedPickle) -> Any:
-    """Reads tensors that `pickle.dump` wrote: each storage is a whole file of the older kind."""
+    """Reads a `pickle.dump` of tensors, in which each storage is a file of the older format."""
 
     @functools.cache
     def storage(resolve: TorchResolver, call: PickleCall) -> Any:
         if call.function != FROM_BYTES:
             raise ValueError("it refers to a storage that it does not hold")
-        if isinstance(data := call.args[0], Blob):
+        data = call.args[0]
+        if isinstance(data, Blob):
             return read_legacy(reader, data.offset, data.offset + data.size)
         return read_legacy(MemoryReader(reader.location, resolve(data)))
 

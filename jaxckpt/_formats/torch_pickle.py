@@ -1,4 +1,8 @@
-"""The pickle within a PyTorch file: its tensors, its modules, and placeholders for the rest."""
+"""Resolves the pickle inside a PyTorch file.
+
+Tensors become lazy arrays, an `nn.Module` becomes its state dict, and an object of any other
+unknown class becomes a `Placeholder`.
+"""
 
 import collections
 import dataclasses
@@ -58,10 +62,11 @@ FROM_BYTES = PickleGlobal("torch.storage", "_load_from_bytes")
 
 
 class TorchResolver(Resolver):
-    """Resolves a PyTorch pickle. It refuses no global, and builds none that it does not know.
+    """A `Resolver` that accepts every global, and returns placeholders for those with no rule.
 
     Args:
-        storage: Returns the `TorchStorage` for a persistent id, or for a storage pickled as bytes.
+        reader: The pickle's bytes.
+        storage: Returns the storage that a persistent id names, or that is pickled as bytes.
     """
 
     def __init__(
@@ -69,52 +74,57 @@ class TorchResolver(Resolver):
     ) -> None:
         self._rules = {**_RULES, PERSISTENT_ID: storage, FROM_BYTES: storage}
         super().__init__(reader, self._find_rule)
-        self._open: set[PickleCall] = set()
+        self._in_progress: set[PickleCall] = set()
         self._expansions: collections.Counter[PickleCall] = collections.Counter()
 
     def _find_rule(self, name: PickleGlobal) -> Rule | None:
         return self._rules.get(name) or pickles.find_rule(name)  # type: ignore[return-value]
 
-    def admit(self, names: list[PickleGlobal]) -> None:
-        pass
+    def check_globals(self, names: list[PickleGlobal]) -> None:
+        """Accepts them all. `unknown` makes a placeholder of a global that has no rule."""
 
     def apply(self, call: PickleCall) -> Any:
         try:
             return super().apply(call)
         except UnsafePickleError:
-            # A known function in a use that no rule covers, such as a structured NumPy array.
+            # The function has a rule, but the rule rejects this use, such as a structured array.
             return Placeholder(_name(call))
         except TypeError:
             if call.function not in (SET, FROZENSET):
                 raise
-            # A set of tensors. Arrays cannot be hashed.
+            # NumPy arrays are not hashable, so a set of tensors becomes a list.
             return self(call.args[0] if call.args else call.appended)
 
     def pairs(self, call: PickleCall) -> list[tuple[Any, Any]]:
-        """Names the keys that are objects. A pickled optimizer keys its state by tensors."""
+        """Replaces keys that are objects with strings. An optimizer's state has tensors as keys."""
         pairs = []
         for index, (record, value) in enumerate(call.items):
-            if not is_encodable(key := self(record)) and not isinstance(key, np.generic):
+            key = self(record)
+            if not is_encodable(key) and not isinstance(key, np.generic):
                 key = str(record) if isinstance(record, PickleGlobal) else f"<key {index}>"
             pairs.append((key, self(value)))
         return pairs
 
     def unknown(self, record: PickleCall | PickleGlobal) -> Any:
-        if isinstance(record, PickleGlobal) or record in self._open:
+        if isinstance(record, PickleGlobal) or record in self._in_progress:
             return Placeholder(_name(record))
         if _module_fields(self, record) is not None:
             return collections.OrderedDict(self._state_dict(record, ""))
-        # Objects that all refer to each other, as a trainer's do, would never finish unfolding.
+        # A trainer's objects often all refer to each other. Expanding every reference would take
+        # exponential time, so past these limits an object's placeholder has no fields.
         self._expansions[record] += 1
-        if self._expansions[record] > _MAX_EXPANSIONS or len(self._open) >= _MAX_OBJECT_DEPTH:
+        if (
+            self._expansions[record] > _MAX_EXPANSIONS
+            or len(self._in_progress) >= _MAX_OBJECT_DEPTH
+        ):
             return Placeholder(_name(record))
-        self._open.add(record)
+        self._in_progress.add(record)
         try:
-            return self._object(record)
+            return self._placeholder_with_fields(record)
         finally:
-            self._open.remove(record)
+            self._in_progress.remove(record)
 
-    def _object(self, call: PickleCall) -> Any:
+    def _placeholder_with_fields(self, call: PickleCall) -> Any:
         if call.items:
             # A subclass of dict, such as Lightning's hyper-parameters.
             return dict(self.pairs(call))
@@ -126,26 +136,28 @@ class TorchResolver(Resolver):
         return Placeholder(_name(call), fields)
 
     def _state_dict(self, module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-        """Yields what `state_dict()` would, and looks at none of the module's other attributes."""
-        if (fields := _module_fields(self, module)) is None:
+        """Yields the entries of a pickled module's `state_dict()`, ignoring other attributes."""
+        fields = _module_fields(self, module)
+        if fields is None:
             if module is not None:
                 yield (
                     prefix[:-1],
                     Unreadable(f"a {_name(module)} that packs its weights; save a state dict"),
                 )
             return
-        left_out = self(fields.get("_non_persistent_buffers_set", ()))
-        left_out = left_out if isinstance(left_out, set | list | tuple) else ()
+        non_persistent = self(fields.get("_non_persistent_buffers_set", ()))
+        non_persistent = non_persistent if isinstance(non_persistent, set | list | tuple) else ()
         for group in ("_parameters", "_buffers"):
             for name, record in self.fields(fields[group]).items():
-                if record is not None and name not in left_out:
+                if record is not None and name not in non_persistent:
                     yield prefix + name, self(record)
         for name, child in self.fields(fields["_modules"]).items():
-            with self.deeper():
+            with self.nested():
                 yield from self._state_dict(child, f"{prefix}{name}.")
 
 
 def _name(record: Any) -> str:
+    """Returns the name of the class or function that a record calls."""
     record = record.function if isinstance(record, PickleCall) else record
     if isinstance(record, PickleCall) and record.function == PERSISTENT_ID:
         # The older format gives a module's class as ("module", class, file, source text).
@@ -163,6 +175,7 @@ def _module_fields(resolve: Resolver, record: Any) -> dict[str, Any] | None:
 
 
 def names_torch(names: list[PickleGlobal]) -> bool:
+    """Whether any of a pickle's globals comes from the `torch` package."""
     return any(classes.in_package(name.module, "torch") for name in names)
 
 
@@ -174,7 +187,7 @@ def _tensor(resolve: Resolver, call: PickleCall) -> Any:
         try:
             storage = dataclasses.replace(storage, dtype=dtype_from_name(dtype.name))
         except ValueError:
-            return Unreadable(f"of dtype torch.{dtype.name}, which NumPy has no match for")
+            return Unreadable(f"of dtype torch.{dtype.name}, which NumPy does not have")
     return tensor(storage, offset, shape, strides, resolve(rest[0]) if rest else None)
 
 
@@ -182,13 +195,16 @@ def _first_argument(resolve: Resolver, call: PickleCall) -> Any:
     return resolve(call.args[0])
 
 
-def _subclass(resolve: Resolver, call: PickleCall) -> Any:
+def _tensor_subclass(resolve: Resolver, call: PickleCall) -> Any:
     function, _, args, _ = call.args
     return resolve(PickleCall(function, args))
 
 
 def _from_device(resolve: Resolver, call: PickleCall) -> Any:
-    """Tensors of XLA and some other devices are stored by value, in a dtype that may be wider."""
+    """Builds a tensor from XLA or a similar device, which is stored as an array and its dtype.
+
+    The stored array may have a wider dtype than the tensor had.
+    """
     array, dtype = resolve(call.args[0]), dtype_from_name(call.args[1].name)
     return dataclasses.replace(array, dtype=dtype.name, origin=lambda: array.origin().astype(dtype))
 
@@ -197,18 +213,18 @@ def _unreadable(resolve: Resolver, call: PickleCall) -> Unreadable:
     return Unreadable(_UNREADABLE[call.function.name])
 
 
-def _in_utils(rule: Rule, *names: str) -> dict[PickleGlobal, Rule]:
+def _torch_utils_rules(rule: Rule, *names: str) -> dict[PickleGlobal, Rule]:
     return {PickleGlobal("torch._utils", name): rule for name in names}
 
 
 _RULES: dict[PickleGlobal, Rule] = {
-    **_in_utils(_tensor, "_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"),
-    **_in_utils(_first_argument, "_rebuild_parameter", "_rebuild_parameter_with_state"),
-    **_in_utils(_from_device, "_rebuild_xla_tensor", "_rebuild_device_tensor_from_numpy"),
-    **_in_utils(_from_device, "_rebuild_device_tensor_from_cpu_tensor"),
-    **_in_utils(_unreadable, *_UNREADABLE),
-    PickleGlobal("torch._tensor", "_rebuild_from_type"): _subclass,
-    PickleGlobal("torch._tensor", "_rebuild_from_type_v2"): _subclass,
+    **_torch_utils_rules(_tensor, "_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"),
+    **_torch_utils_rules(_first_argument, "_rebuild_parameter", "_rebuild_parameter_with_state"),
+    **_torch_utils_rules(_from_device, "_rebuild_xla_tensor", "_rebuild_device_tensor_from_numpy"),
+    **_torch_utils_rules(_from_device, "_rebuild_device_tensor_from_cpu_tensor"),
+    **_torch_utils_rules(_unreadable, *_UNREADABLE),
+    PickleGlobal("torch._tensor", "_rebuild_from_type"): _tensor_subclass,
+    PickleGlobal("torch._tensor", "_rebuild_from_type_v2"): _tensor_subclass,
     PickleGlobal("torch.nn.parameter", "Parameter"): _first_argument,
     PickleGlobal("torch", "Size"): _first_argument,
 }

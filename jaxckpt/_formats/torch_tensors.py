@@ -1,34 +1,34 @@
-"""PyTorch tensors: strided views of a storage in a file."""
+"""Reads PyTorch tensors, each of which is a strided view of a storage in the file."""
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxckpt._formats.lazy import lazy_array
+from jaxckpt._formats.lazy import Fill, lazy_array
 from jaxckpt._tree.dtypes import HostArray, aligned_empty, as_bytes, checked_shape
 from jaxckpt._tree.nodes import Array
 
-# A stride of 0 lets a few bytes stand for a tensor of any size.
+# With a stride of 0, a tiny storage can describe a tensor of any size. This limits that size.
 MAX_EXPANDED = 1 << 30
 _MAX_SPAN = 16 << 20
-_DEFERRED = {"conj": np.conjugate, "neg": np.negative}
+_LAZY_OPERATIONS = {"conj": np.conjugate, "neg": np.negative}
 
 
 @dataclasses.dataclass(frozen=True)
 class TorchStorage:
-    """A run of bytes that the file has been seen to hold.
+    """A range of bytes that holds tensor data, and has been checked to lie inside the file.
 
     Attributes:
-        fill: Copies its bytes, from an offset on, into memory.
-        swapped: Whether it was written with the other byte order.
+        fill: Reads the bytes, given an offset from the start of the storage.
+        swapped: Whether the byte order is the opposite of this machine's.
     """
 
     dtype: np.dtype[Any]
     nbytes: int
-    fill: Callable[[int, memoryview], None]
+    fill: Fill
     swapped: bool = False
 
 
@@ -39,10 +39,17 @@ def tensor(
     strides: Any,
     flags: dict[str, bool] | None = None,
 ) -> Array:
-    """Returns a view of `storage`, not yet read. Raises `ValueError` if it does not lie within it.
+    """Returns a lazy array for a view of `storage`.
 
     Args:
-        flags: `conj` and `neg`, the operations that PyTorch has put off on the stored values.
+        storage: The storage that holds the tensor's elements.
+        offset: The index in the storage of the first element, as the file gives it.
+        shape: The shape, as the file gives it.
+        strides: The strides in elements, as the file gives them.
+        flags: Whether PyTorch has yet to apply `conj` and `neg` to the stored values.
+
+    Raises:
+        ValueError: If the view is malformed or does not lie inside the storage.
     """
     shape, size = checked_shape(shape), storage.dtype.itemsize
     if len(strides) != len(shape) or not all(type(n) is int and n >= 0 for n in (offset, *strides)):
@@ -53,13 +60,13 @@ def tensor(
     if count * size > max(storage.nbytes, MAX_EXPANDED):
         raise ValueError(f"a tensor repeats {storage.nbytes:,} bytes to over the limit of 1 GiB")
     steps = tuple(step if length > 1 else 0 for length, step in zip(shape, strides, strict=True))
-    pending = tuple(apply for name, apply in _DEFERRED.items() if flags and flags.get(name))
-    return lazy_array(shape, storage.dtype, _View(storage, offset, shape, steps, pending))
+    pending = tuple(apply for name, apply in _LAZY_OPERATIONS.items() if flags and flags.get(name))
+    return lazy_array(shape, storage.dtype, _TensorReader(storage, offset, shape, steps, pending))
 
 
 @dataclasses.dataclass(frozen=True)
-class _View:
-    """Reads a tensor when called. Those of tied weights are equal."""
+class _TensorReader:
+    """Reads a tensor when called. The readers of tied weights compare equal."""
 
     from_torch = True
 
@@ -81,12 +88,12 @@ class _View:
 
 
 def is_torch_tensor(node: Array) -> bool:
-    """Whether a node is PyTorch's: any function that reads one from it says so."""
+    """Whether a lazy array is a PyTorch tensor. Their read functions have `from_torch = True`."""
     return getattr(node.origin, "from_torch", False)
 
 
 def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """Returns how many elements lie from a view's first to its last."""
+    """Returns how many elements of the storage a view covers, from its first to its last."""
     return 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
 
 
@@ -94,17 +101,18 @@ def _gather(storage: TorchStorage, offset: int, strides: Sequence[int], into: Ho
     """Fills `into` from a strided view, holding at most `_MAX_SPAN` of the storage at a time."""
     size = into.itemsize
     layout = list(zip(into.shape, strides, into.strides, strict=True))
-    if into.flags.c_contiguous and all(
-        n == 1 or theirs * size == ours for n, theirs, ours in layout
-    ):
+    has_same_strides = all(n == 1 or stored * size == wanted for n, stored, wanted in layout)
+    span = _span(into.shape, strides) * size
+    if into.flags.c_contiguous and has_same_strides:
         storage.fill(offset * size, as_bytes(into).data)
-    elif (span := _span(into.shape, strides) * size) <= _MAX_SPAN:
+    elif span <= _MAX_SPAN:
         buffer = np.empty(span, np.uint8)
         storage.fill(offset * size, buffer.data)
         steps = [stride * size if length > 1 else 0 for length, stride, _ in layout]
         into[...] = np.ndarray(into.shape, into.dtype, buffer, strides=steps)
     else:
         axis = max(range(into.ndim), key=lambda a: (into.shape[a] > 1, strides[a]))
-        first, second = np.split(into, [half := into.shape[axis] // 2], axis)
+        half = into.shape[axis] // 2
+        first, second = np.split(into, [half], axis)
         _gather(storage, offset, strides, first)
         _gather(storage, offset + half * strides[axis], strides, second)

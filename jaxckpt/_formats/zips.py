@@ -1,4 +1,4 @@
-"""The members of a zip archive, read in place and under their CRCs."""
+"""Reads byte ranges of a zip archive's members without extracting them, and checks their CRCs."""
 
 import contextlib
 import functools
@@ -6,11 +6,10 @@ import struct
 import threading
 import zipfile
 import zlib
-from collections.abc import Iterator
 
 import numpy as np
 
-# Its CRC is four times as fast as zlib's, which would take longer than the reading.
+# zlib's CRC would take longer than reading the file. zlib-ng's is four times as fast.
 from zlib_ng import zlib_ng
 
 from jaxckpt._errors import CheckpointError, CorruptError
@@ -20,18 +19,24 @@ from jaxckpt._storage.location import Reader
 from jaxckpt._storage.threads import in_threads, shares
 
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError)
-_MOST_THAT_DEFLATE_SHRINKS = 1032
+_MAX_DEFLATE_RATIO = 1032
 _BLOCK = 2 << 20
 
 
 class ZipArchive:
+    """An open zip archive.
+
+    Attributes:
+        entries: The archive's files by name, without folders.
+    """
+
     def __init__(self, reader: Reader) -> None:
         self.reader = reader
         if b"PK\x05\x06" not in reader.read(max(0, reader.size - 66000), 66000):
             raise cut_short(reader.location, "it is a zip archive without its closing index")
         with self.parsing():
             self.zip = zipfile.ZipFile(reader.stream)
-        # zipfile would read the last of them, and PyTorch the first.
+        # Of several concatenated archives, zipfile would read the last and PyTorch the first.
         if min((entry.header_offset for entry in self.zip.infolist()), default=0) > 0:
             raise CheckpointError(
                 f"{reader.location} holds several archives, one after another, as a part of a "
@@ -40,14 +45,12 @@ class ZipArchive:
         self.entries = {
             entry.filename: entry
             for entry in self.zip.infolist()
-            # The Finder adds the second kind when it packs a folder.
+            # The macOS Finder adds `__MACOSX/` when it compresses a folder.
             if not entry.filename.endswith("/") and not entry.filename.startswith("__MACOSX/")
         }
 
-    @contextlib.contextmanager
-    def parsing(self) -> Iterator[None]:
-        with parsing(self.reader.location, "zip archive", *_ZIP_ERRORS):
-            yield
+    def parsing(self) -> contextlib.AbstractContextManager[None]:
+        return parsing(self.reader.location, "zip archive", *_ZIP_ERRORS)
 
     def member(self, name: str) -> "ZipMember":
         if name not in self.entries:
@@ -57,13 +60,15 @@ class ZipArchive:
 
 
 class ZipMember:
-    """One member, whose declared size has been checked against the archive's."""
+    """One file in an archive. Its declared size has been checked against the archive's size."""
 
     def __init__(self, archive: ZipArchive, entry: zipfile.ZipInfo) -> None:
         self._archive, self._entry, reader = archive, entry, archive.reader
         self.size = entry.file_size
-        self._stored = entry.compress_type == zipfile.ZIP_STORED
-        if entry.flag_bits & 1 or not (self._stored or entry.compress_type == zipfile.ZIP_DEFLATED):
+        self._is_uncompressed = entry.compress_type == zipfile.ZIP_STORED
+        if entry.flag_bits & 1 or not (
+            self._is_uncompressed or entry.compress_type == zipfile.ZIP_DEFLATED
+        ):
             raise CheckpointError(
                 f"{reader.location} is encrypted, or compressed by another method than deflate."
             )
@@ -71,37 +76,41 @@ class ZipMember:
             raise ValueError(f"{entry.filename} starts before the archive")
         signature, *lengths = struct.unpack("<4s22xHH", reader.read(entry.header_offset, 30))
         self._start = entry.header_offset + 30 + sum(lengths)
-        most = entry.compress_size * (1 if self._stored else _MOST_THAT_DEFLATE_SHRINKS)
+        most = entry.compress_size * (1 if self._is_uncompressed else _MAX_DEFLATE_RATIO)
         fits = self._start + entry.compress_size <= reader.size and self.size <= most
         if signature != b"PK\x03\x04" or not fits:
             raise ValueError(f"{entry.filename} does not lie where the index says")
-        # PyTorch can be told to leave its CRCs at zero.
-        self._unchecked = self._stored and entry.CRC != 0
+        # PyTorch has an option to skip computing CRCs, and then writes them as zero.
+        self._needs_crc_check = self._is_uncompressed and entry.CRC != 0
         self._lock = threading.Lock()
 
     def read(self, offset: int, size: int) -> bytes:
-        """Returns bytes from a header. Only a read of the whole member checks them."""
+        """Returns up to `size` bytes. The CRC is checked only if that is the whole member."""
         buffer = bytearray(max(0, min(size, self.size - offset)))
         self.read_into(offset, memoryview(buffer), check=len(buffer) == self.size)
         return bytes(buffer)
 
     def read_into(self, offset: int, memory: memoryview, *, check: bool = True) -> None:
-        """Fills `memory` from `offset` on. The first read checks the whole member's CRC."""
+        """Fills `memory` from `offset` on. With `check`, the whole member's CRC is checked too.
+
+        An uncompressed member is checked only the first time.
+        """
         with self._archive.parsing():
-            if not self._stored:
+            if not self._is_uncompressed:
                 self._inflate_into(offset, memory, check)
                 return
             with self._lock:
-                if check and self._unchecked:
+                if check and self._needs_crc_check:
                     self._read_and_check(offset, memory)
-                    self._unchecked = False
+                    self._needs_crc_check = False
                     return
-            self._read_stored(offset, memory)
+            self._read_uncompressed(offset, memory)
 
-    def _read_stored(self, offset: int, memory: memoryview) -> None:
+    def _read_uncompressed(self, offset: int, memory: memoryview) -> None:
         fill_from(self._archive.reader)(self._start + offset, memory)
 
     def _read_and_check(self, offset: int, memory: memoryview) -> None:
+        """Fills `memory`, and reads the rest of the member as well in order to compute its CRC."""
         end = offset + memory.nbytes
 
         def crc_of(start: int, stop: int) -> int:
@@ -110,7 +119,7 @@ class ZipMember:
                 size = min(_BLOCK, stop - at)
                 wanted = offset <= at < end
                 block = memory[at - offset :][:size] if wanted else np.empty(size, np.uint8).data
-                self._read_stored(at, block)
+                self._read_uncompressed(at, block)
                 crc = zlib_ng.crc32(block, crc)
             return crc
 

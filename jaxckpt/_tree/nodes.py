@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, Literal, TypeAlias
 
 import jax.numpy as jnp
@@ -105,6 +105,11 @@ class Branch:
     origin: Any = None
     role: Literal["graph", "stateful"] | None = None
     identity: Hashable = None
+
+    def map_children(self, function: Callable[["Node"], "Node"]) -> "Branch":
+        """Returns a copy of this branch with `function` applied to each child."""
+        children = {key: function(child) for key, child in self.children.items()}
+        return dataclasses.replace(self, children=children)
 
 
 Node: TypeAlias = Array | Constant | Branch
