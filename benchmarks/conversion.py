@@ -1,4 +1,4 @@
-"""Times and weighs converting GPT-2 from a file, against `torch.load` and a hand-written loop."""
+"""Measures the time and memory of converting GPT-2, against `torch.load` and a plain loop."""
 
 import collections
 import random

@@ -10,6 +10,9 @@ from typing import Any
 
 import jax
 
+# jaxckpt imports these on first use, which must not count towards a measurement.
+from jaxckpt import Checkpoint, load  # noqa: F401
+
 
 def timed(action: Callable[[], Any]) -> tuple[float, Any]:
     """Returns the seconds until the result's arrays are ready, and the result."""

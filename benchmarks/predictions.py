@@ -1,4 +1,4 @@
-"""Times and weighs the evaluation store against concatenating and pickling, on 1,000 logits a row.
+"""Measures the time and memory of storing predictions, against concatenating and pickling.
 
 Each measurement runs in a process of its own, after a tiny one of the same kind has loaded the
 libraries. Every write is synced, and every read is from a warm cache.

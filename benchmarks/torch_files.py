@@ -1,4 +1,4 @@
-"""Times reading a 1 GiB PyTorch file against `torch.load`, and weighs reading one tensor."""
+"""Measures the time and memory of reading a 1 GiB PyTorch file, against `torch.load`."""
 
 import collections
 import functools

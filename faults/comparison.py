@@ -6,9 +6,9 @@ The table counts what a restore gave after each fault:
     fell back  the save before, with a warning
     by hand    an error, but the save before opens if it is asked for
     lost       an error, and no save opens
-    WRONG      other values, or an older save, with no word of it
+    WRONG      other values, or an older save, with no error or warning
 
-The exit status is 1 unless jaxckpt has only the first two, and falls back from damage alone.
+The exit status is 0 only if jaxckpt's outcome is always "right", or "fell back" after damage.
 """
 
 import collections
@@ -181,7 +181,7 @@ def save_forever(name, folder, first, link):
 
 
 def signals(name, folder, number, times):
-    """Each child goes on in the folder that the last one left, unless that is beyond use."""
+    """Signals a saving child `times` times. The folder is reset only after a bad outcome."""
     rng, step = random.Random(0), 2
     afresh(name, folder)
     for _ in range(times):
@@ -205,7 +205,7 @@ def signals(name, folder, number, times):
 
 
 def damage(name, folder, changes):
-    """`changes(files)` yields a file, and its new bytes or None."""
+    """Tries each change. `changes(files)` yields a file and its new bytes, or None to delete it."""
     afresh(name, folder)
     files = {path: path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()}
     for path, data in changes({path: data for path, data in files.items() if data}):
@@ -228,7 +228,7 @@ def cuts(files):
 
 
 def small_disk(name, folder, is_read_only):
-    """A save meets a disk with room for part of it, or one that has become read-only."""
+    """Saves to a disk that has room for only part of the save, or that has become read-only."""
     for room in [0] if is_read_only else range(0, 700_000, 70_000):
         subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", folder], check=True)
         try:

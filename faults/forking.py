@@ -1,6 +1,6 @@
-"""Child processes that start at once, forked from one that has imported the libraries."""
+"""Starts child processes quickly, by forking them from a server that has imported the libraries."""
 
 import multiprocessing
 
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["jaxckpt", "orbax.checkpoint", "pyarrow"])
+PROCESSES.set_forkserver_preload(["jaxckpt._checkpoint.checkpoint", "orbax.checkpoint", "pyarrow"])

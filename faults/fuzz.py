@@ -24,6 +24,9 @@ import atheris
 with atheris.instrument_imports(include=["jaxckpt", "zipfile"]):
     import jaxckpt
 
+    # jaxckpt imports its parsers on first use, and only code imported in this block gives coverage.
+    from jaxckpt import Checkpoint, PredictionReader, load  # noqa: F401
+
 import msgpack  # noqa: F401  (jaxckpt imports it when a file first needs it)
 import xxhash
 
@@ -100,7 +103,7 @@ def read_manifest(data):
     sample = SAMPLES[data[0] % len(SAMPLES) if data else 0]
     if not (folder := SCRATCH / sample).exists():
         shutil.copytree(DATA / "format-1" / sample, folder)
-    # With a sound checksum, or nothing after the first line would ever be parsed.
+    # The checksum must be valid, or nothing after the first line would be parsed.
     header = f'{{"format":"jaxckpt","xxh3":"{xxhash.xxh3_64_hexdigest(data[1:])}",\n'
     next(folder.glob("*/manifest.json")).write_bytes(header.encode() + data[1:])
     if sample.endswith(".predictions"):

@@ -1,7 +1,7 @@
 """Fails, kills and cuts the power at every file operation of every kind of write, in turn.
 
-Each time, a read must give the last acknowledged version or the new one, whole, and the next write
-must work. Then it removes syncs from jaxckpt, and the power cuts must catch each.
+After each fault, a read must return the complete old or new version, and the next write must work.
+Finally the campaign removes syncs from jaxckpt, to check that the power cuts detect each removal.
 """
 
 import contextlib

@@ -10,7 +10,7 @@ import stat
 
 
 class Disk:
-    """Takes all that is under `root` now for durable. Tell it of each sync, just before it."""
+    """Treats what is now under `root` as durable. Call `sync` just before each real sync."""
 
     def __init__(self, root):
         self._root, self._synced, self._held = root, {}, {}

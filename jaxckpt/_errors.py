@@ -1,4 +1,4 @@
-"""The errors that jaxckpt raises, and the way it words and warns."""
+"""The errors that jaxckpt raises, and helpers that word its errors and warnings."""
 
 import difflib
 import inspect
@@ -10,37 +10,104 @@ from typing import Any
 _PACKAGE = os.path.dirname(__file__) + os.sep
 
 MOST_ROWS = 20
-"""How many places an error lists, however many there are."""
+"""The most rows that an error message lists. The rest are only counted."""
 
 BAD_DATA = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
-"""What Python raises when code takes a file's data for something that it is not."""
+"""The built-in errors that malformed data in a file can cause while it is parsed."""
 
 
 class CheckpointError(ValueError):
-    """The base of every jaxckpt error. Failures of the disk stay `OSError`."""
+    """The base class of every jaxckpt error.
+
+    It is raised directly for an invalid argument or other misuse. A failure of the disk or the
+    network is not wrapped in it, and stays an `OSError`.
+
+    Example:
+        >>> try:
+        ...     jaxckpt.load("runs/absent")
+        ... except jaxckpt.CheckpointError as error:
+        ...     print(type(error).__name__)
+        NotFoundError
+    """
 
 
 class NotFoundError(CheckpointError):
-    """There is no such run, save or file."""
+    """The run, save or file does not exist.
+
+    Example:
+        >>> try:
+        ...     state = jaxckpt.Checkpoint("runs/new").restore()
+        ... except jaxckpt.NotFoundError:
+        ...     print("There is no save yet.")
+        There is no save yet.
+    """
 
 
 class CorruptError(CheckpointError):
-    """Stored data is damaged, cut short or incomplete."""
+    """Stored data is damaged, truncated or incomplete.
+
+    Example:
+        >>> import os
+        >>> jaxckpt.save("model.safetensors", {"w": np.ones(100)})
+        >>> os.truncate("model.safetensors", 500)
+        >>> try:
+        ...     jaxckpt.load("model.safetensors")
+        ... except jaxckpt.CorruptError:
+        ...     print("The file is damaged.")
+        The file is damaged.
+    """
 
 
 class MismatchError(CheckpointError):
-    """Stored data does not fit the template."""
+    """A stored tree does not match the template, which is the tree that it is restored into.
+
+    The message lists the leaves that differ, with what was saved and what was wanted.
+
+    Example:
+        >>> jaxckpt.save("weights", {"w": jnp.ones(3)})
+        >>> try:
+        ...     jaxckpt.load("weights", like={"w": jnp.zeros(4)})
+        ... except jaxckpt.MismatchError as error:
+        ...     print(str(error).splitlines()[1].strip())
+        w  saved float32[3], wanted float32[4]
+    """
 
 
 class UnsafePickleError(CheckpointError):
-    """Reading a pickle would run code, and the caller did not pass `trusted=True`."""
+    """Reading a pickle would run code from the file, and the caller did not pass `trusted=True`.
+
+    Example:
+        >>> import fractions, pickle
+        >>> with open("old.pkl", "wb") as file:
+        ...     pickle.dump({"rate": fractions.Fraction(1, 3)}, file)
+        >>> try:
+        ...     jaxckpt.load("old.pkl")
+        ... except jaxckpt.UnsafePickleError:
+        ...     print("Refused.")
+        Refused.
+        >>> jaxckpt.load("old.pkl", trusted=True)  # Only for a file from someone you trust.
+        {'rate': Fraction(1, 3)}
+    """
 
 
 class ConversionError(CheckpointError):
-    """Weights could not be converted from one framework to another.
+    """Weights could not be converted between PyTorch and JAX.
+
+    Args:
+        message: What went wrong, and what to change.
+        conversion: The value of the attribute `conversion`.
 
     Attributes:
-        conversion: The attempted `Conversion`, with its weights and report, if it got that far.
+        conversion: The `Conversion` that was refused, with its weights and its report. It is None
+            if the error came before there was one.
+
+    Example:
+        >>> state_dict = {"fc.weight": np.ones((2, 3), np.float32)}
+        >>> try:
+        ...     jaxckpt.from_torch(state_dict, {"fc": {"kernel": jnp.zeros((5, 2))}})
+        ... except jaxckpt.ConversionError:
+        ...     print("The shapes differ.")
+        The shapes differ.
     """
 
     def __init__(self, message: str, conversion: Any = None) -> None:
@@ -48,12 +115,12 @@ class ConversionError(CheckpointError):
         self.conversion = conversion
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # The attempt stays behind when the error goes to another process.
+        # `conversion` may hold models that cannot be pickled, so a pickled error leaves it out.
         return type(self), self.args
 
 
 def warn(message: str) -> None:
-    """Warns at the line of the user's code that called into jaxckpt."""
+    """Gives a `UserWarning` that points at the line of the user's code that called jaxckpt."""
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
@@ -61,18 +128,20 @@ def warn(message: str) -> None:
 
 
 def choices(given: object, known: Iterable[str]) -> str:
-    """Returns a sentence that points from a wrong name to the right ones."""
+    """Returns a sentence that suggests the known name closest to `given`, or lists the names."""
     names = list(known)
-    if close := difflib.get_close_matches(str(given), names, n=1):
+    close = difflib.get_close_matches(str(given), names, n=1)
+    if close:
         return f"Did you mean {close[0]!r}?"
     return f"Choose from {some([repr(name) for name in names], 50)}."
 
 
 def columns(rows: Sequence[tuple[str, str]], most: int | None = MOST_ROWS) -> str:
-    """Returns indented lines of a name and a remark, with the remarks aligned.
+    """Formats rows as two aligned, indented columns.
 
     Args:
-        most: How many rows to show. By default few enough for an error, and with None all.
+        rows: A name and a remark for each line.
+        most: The most rows to show, or None for all. A last line counts the rest.
     """
     if most is not None and len(rows) > most:
         rows = [*rows[:most], ("...", f"and {len(rows) - most:,} more")]
@@ -81,16 +150,16 @@ def columns(rows: Sequence[tuple[str, str]], most: int | None = MOST_ROWS) -> st
 
 
 def lines(texts: Sequence[str]) -> str:
-    """Returns one line for each text, up to `MOST_ROWS`, and then says how many are left."""
+    """Joins up to `MOST_ROWS` texts with newlines. A last line counts the rest."""
     more = [f"... and {len(texts) - MOST_ROWS:,} more"] if len(texts) > MOST_ROWS else []
     return "\n".join([*texts[:MOST_ROWS], *more])
 
 
 def some(names: Sequence[str], most: int = 8) -> str:
-    """Returns 'a, b, c and 5 more'."""
+    """Joins up to `most` names with commas and counts the rest, as in 'a, b, c and 5 more'."""
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def count(number: int, noun: str, plural: str = "") -> str:
-    """Returns '1 place' or '2 places'."""
+    """Returns a number with its noun in the singular or plural, as in '1 place' or '2 places'."""
     return f"{number:,} {noun if number == 1 else plural or f'{noun}s'}"
