@@ -26,6 +26,7 @@ if _typing.TYPE_CHECKING:
     from jaxckpt import training as training
     from jaxckpt._checkpoint.checkpoint import Checkpoint
     from jaxckpt._checkpoint.config import create_checkpoint, default_config, load_checkpoint
+    from jaxckpt._checkpoint.description import Description, LeafInfo
     from jaxckpt._checkpoint.functions import describe, latest_run, load, save, verify
     from jaxckpt._checkpoint.state import State
     from jaxckpt._run.info import SaveInfo
@@ -53,6 +54,7 @@ else:
     _NAMES_BY_MODULE = {
         "jaxckpt._checkpoint.checkpoint": ["Checkpoint"],
         "jaxckpt._checkpoint.config": ["create_checkpoint", "default_config", "load_checkpoint"],
+        "jaxckpt._checkpoint.description": ["Description", "LeafInfo"],
         "jaxckpt._checkpoint.functions": ["describe", "latest_run", "load", "save", "verify"],
         "jaxckpt._run.info": ["SaveInfo"],
         "jaxckpt._run.keep": ["Keep"],
@@ -87,7 +89,9 @@ __all__ = [
     "Conversion",
     "ConversionError",
     "CorruptError",
+    "Description",
     "Keep",
+    "LeafInfo",
     "MismatchError",
     "NotFoundError",
     "PickleReader",

@@ -1,7 +1,8 @@
-"""The Orbax backend: the save's folder is itself an Orbax checkpoint.
+"""The Orbax backend, with which the save's folder is itself an Orbax checkpoint.
 
-Orbax has no checksums on array data, so there are two layers of ours. One is over its files. The
-other is over the chunks of each array, and lets a reader check its part without reading the rest.
+Orbax has no checksums on array data, so jaxckpt adds two kinds. File checksums cover everything
+that Orbax wrote. Chunk checksums let a process verify the chunks that it reads, without reading the
+rest.
 """
 
 import collections

@@ -173,10 +173,10 @@ def damage(error: Exception) -> str | None:
 
 @contextlib.contextmanager
 def _revocable_path(folder: Location) -> Iterator[str]:
-    """Yields a path to a new save's folder, which leads nowhere once the save has failed.
+    """Yields a path to a new save's folder, and makes that path invalid if the save fails.
 
-    Orbax raises at the first failed write, and cannot be made to wait for the others. Those would
-    recreate the folder after it has been cleared away.
+    Orbax raises at the first failed write, and cannot be made to wait for its other writes. Those
+    would recreate the folder after jaxckpt has removed it.
     """
     is_revocable = folder.is_local and files.can_revoke_paths()
     alias = files.revocable_path(folder.path) if is_revocable else plain_path(folder)
@@ -186,6 +186,7 @@ def _revocable_path(folder: Location) -> Iterator[str]:
 
 @contextlib.contextmanager
 def _settling_on_failure(folder: Location) -> Iterator[None]:
+    """After a failure, waits until Orbax's remaining writes have stopped changing the folder."""
     try:
         yield
     except BaseException:

@@ -1,4 +1,4 @@
-"""Takes a tree's values at the call to `save`, with the stateful objects of every process."""
+"""Captures a tree at the call to `save`, with the iterators and generators of every process."""
 
 import base64
 import dataclasses
@@ -20,11 +20,11 @@ from jaxckpt._tree.shards import HostValues
 
 @dataclasses.dataclass(frozen=True)
 class GatheredTree:
-    """A tree's nodes and arrays.
+    """A flattened tree that is ready to be saved.
 
     Attributes:
         live: The user's array that each node stands for.
-        gathered: The values in the stateful objects of all processes, if there are several.
+        gathered: The arrays in the iterators and generators of all processes, if there are several.
     """
 
     root: Node

@@ -8,7 +8,7 @@ from jaxckpt._backends import backend_named
 from jaxckpt._checkpoint import state as states
 from jaxckpt._checkpoint.history_table import history_html
 from jaxckpt._checkpoint.last_step import LastStepSnapshot
-from jaxckpt._checkpoint.preemption import SignalHandler, jax_says_stop, signal_numbers
+from jaxckpt._checkpoint.preemption import SignalHandler, jax_reports_preemption, signal_numbers
 from jaxckpt._checkpoint.restoring import RestoreRequest, follow, template_from
 from jaxckpt._checkpoint.saver import Saver, saves_of_run
 from jaxckpt._checkpoint.schedule import Schedule
@@ -29,22 +29,33 @@ from jaxckpt._tree.placing import Device
 class Checkpoint:
     """A training state that can be saved to a folder, and restored from it.
 
-    Set the fields of `.state`, call `restore_or_save()`, and then `save()` as training goes on.
-    Within a `with` block it catches preemption signals for `maybe_save`, and on leaving it waits
-    for the save in flight. In a job of several processes, each must make the same calls.
+    Set the fields of `.state`, call `restore_or_save()`, and then call `save()` as training goes
+    on. In a job of several processes, every process must make the same calls.
+
+    A `with` block catches preemption signals for `maybe_save`, and waits for any background save
+    when it ends.
 
     Args:
-        path: The run's folder, or its URL. No file is touched until it is used.
-        backend: For saving: `"pickle"`, the default in one process, or `"orbax"`, the default in
-            several. Reading detects it.
-        keep: Which saves stay. By default, the policy stored with the run, else `Keep()`.
-        config: A ConfigDict or dict, stored as JSON with each save.
-        check_finite: Whether `save` refuses a state that shows a divergence.
+        path: The run's folder, or its URL. No file is touched until the first save or restore.
+        backend: How to save: `"pickle"`, the default for one process, or `"orbax"`, the default for
+            several. A restore detects the backend by itself.
+        keep: Which saves to keep. By default, the policy stored with the run, or else `Keep()`.
+        config: A ConfigDict or a dict, which is stored as JSON with each save.
+        check_finite: Whether `save` refuses a state with NaN or infinity that shows a divergence.
         trusted: Whether pickles that jaxckpt did not write may run code when they are read.
         every_steps: Makes `maybe_save` save at each multiple of this number.
-        every_seconds: Makes `maybe_save` save this long after the last save.
+        every_seconds: Makes `maybe_save` save once this much time has passed since the last save.
         signals: Signals that announce preemption besides SIGTERM, such as `"SIGUSR1"`.
-        timeout: How many seconds a process waits for the others, at any one point.
+        timeout: How many seconds a process waits for the other processes at any one point.
+
+    Example:
+        >>> ckpt = jaxckpt.Checkpoint("run")
+        >>> ckpt.state = jaxckpt.State(params={"w": jnp.zeros(2)}, step=0)
+        >>> state = ckpt.restore_or_save()
+        >>> state.step = 1
+        >>> ckpt.save()
+        >>> jaxckpt.Checkpoint("run").restore().step
+        1
     """
 
     State = states.State
@@ -74,7 +85,7 @@ class Checkpoint:
         self._timeout = timeout
         self._schedule = Schedule(every_steps, every_seconds)
         self._signals = SignalHandler(signal_numbers(signals))
-        self._is_paced = every_steps is not None or every_seconds is not None
+        self._uses_maybe_save = every_steps is not None or every_seconds is not None
         self._preempted = False
         self._path = os.path.expanduser(os.fspath(path))
         self._keep = keep
@@ -107,7 +118,7 @@ class Checkpoint:
             self._signals.stop()
 
     def _save_last_step(self, *, has_failed: bool) -> None:
-        """Saves for a loop that ended after a signal, and before `maybe_save` could answer it."""
+        """Saves for a loop that ended after a signal, before it could reach `maybe_save`."""
         group = self._group("a save")
         # If the loop simply ended, the other processes may have had no signal, and go on.
         if has_failed or group.size == 1:
@@ -139,22 +150,28 @@ class Checkpoint:
         metrics: Mapping[str, Any] | None = None,
         wait: bool = True,
     ) -> None:
-        """Saves the state, all or nothing, numbered by its `step`, else its `epoch`, else 0.
+        """Saves the state, all or nothing. Its number is its `step`, else its `epoch`, else 0.
 
         Args:
-            state: Becomes `.state` first, for loops that rebind it.
-            metrics: Numbers to store with the save, and to rank it by.
-            wait: If false, return once the values are captured, and write in the background. The
-                arrays may be changed or donated at once. The next `save`, `restore` or `wait`
-                raises a failure, and the interpreter finishes the save before it exits.
+            state: Replaces `.state` first. Pass it if your loop makes a new state at each step.
+            metrics: Numbers to store with the save. `Keep(best=...)` ranks saves by one of them.
+            wait: If false, returns once the values are captured, and writes in the background. You
+                may change or donate the arrays at once. If the write fails, the next `save`,
+                `restore` or `wait` raises the error. Python finishes the save before it exits.
+
+        Example:
+            >>> ckpt = jaxckpt.Checkpoint("run")
+            >>> ckpt.save(jaxckpt.State(params=jnp.ones(2), step=7), metrics={"loss": 0.5})
+            >>> ckpt.history()[-1].metrics
+            {'loss': 0.5}
         """
         if state is not None:
             self.state = state
         self._save(metrics, wait=wait)
-        if self._signals.caught is not None and not self._is_paced:
-            # This loop will never answer the signal, so it must not be kept alive any longer.
+        if self._signals.caught is not None and not self._uses_maybe_save:
+            # This loop never calls `maybe_save`, so the signal must now end it as it would have.
             self.wait()
-            self._signals.pass_on()
+            self._signals.forward()
 
     def maybe_save(
         self,
@@ -163,26 +180,37 @@ class Checkpoint:
         metrics: Mapping[str, Any] | None = None,
         wait: bool = True,
     ) -> bool:
-        """Saves if `every_steps` or `every_seconds` says so, or a signal came. Returns if it did.
+        """Saves if `every_steps` or `every_seconds` calls for it, or if a signal has arrived.
 
-        After a signal it waits whatever `wait` is, and sets `.preempted`. The arguments are as for
-        `save`.
+        After a preemption signal, this waits for the save whatever `wait` is, and sets
+        `.preempted`.
+
+        Args:
+            state, metrics, wait: As for `save`.
+
+        Returns:
+            Whether a save was made, or started in the background.
+
+        Example:
+            >>> ckpt = jaxckpt.Checkpoint("run", every_steps=2)
+            >>> [ckpt.maybe_save(jaxckpt.State(step=step)) for step in (1, 2, 3, 4)]
+            [False, True, False, True]
         """
         if state is not None:
             self.state = state
-        self._is_paced = True
+        self._uses_maybe_save = True
         votes = [[self._signals.caught is not None, self._schedule.is_due_by_time()]]
         if self._signals.is_on or self._schedule.seconds is not None:
             votes = self._group("maybe_save").all_gather_fast(votes[0])
         is_preempted, is_due = map(any, zip(*votes, strict=True))
-        is_preempted = jax_says_stop() or is_preempted
+        is_preempted = jax_reports_preemption() or is_preempted
         if is_preempted:
             try:
                 self.wait()
             finally:
                 # An earlier save's failure must not cost the last chance to make one.
                 self._save(metrics, wait=True, cause="preempted")
-                self._signals.answer()
+                self._signals.mark_handled()
                 self._preempted = True
         elif is_due := self._schedule.is_due_by_step(self._state) or is_due:
             self._save(metrics, wait=wait)
@@ -192,7 +220,7 @@ class Checkpoint:
 
     @property
     def preempted(self) -> bool:
-        """Whether `maybe_save` has answered a signal. The state is safe: the loop should end."""
+        """Whether a preemption signal has led to a save. The loop should then end."""
         return self._preempted
 
     def _group(self, task: str) -> ProcessGroup:
@@ -208,7 +236,15 @@ class Checkpoint:
         self._schedule.restart(number)
 
     def wait(self) -> None:
-        """Blocks until the save in flight is durable, and raises its failure if it failed."""
+        """Blocks until the background save is durable, and raises its error if it failed.
+
+        Example:
+            >>> ckpt = jaxckpt.Checkpoint("run")
+            >>> ckpt.save(jaxckpt.State(step=1), wait=False)
+            >>> ckpt.wait()
+            >>> jaxckpt.load("run")["step"]
+            1
+        """
         self._saver.wait()
 
     def restore(
@@ -219,25 +255,36 @@ class Checkpoint:
         dtypes: Dtypes = "match",
         device: Device = None,
     ) -> states.State:
-        """Fills `.state` in place, all or nothing, and returns it.
+        """Fills `.state` from a save, all or nothing.
 
-        A field that is already set is the template for its stored value, which takes its containers
-        and shardings and must have its keys, shapes and dtypes. NNX objects, `jax.Ref`s, iterators
-        and random generators in it are updated in place, so the loop's own names stay right.
+        A field that is already set serves as the template for its stored value. The stored value
+        must have the template's keys, shapes and dtypes, and comes back in the template's
+        containers and shardings. NNX objects, `jax.Ref`s, iterators and random generators are
+        updated in place, so your own variables that refer to them stay valid.
 
         Args:
-            which: `"latest"` (the last committed), `"best"` or a number. If the latest save is
-                damaged, the one before is used, with a warning.
-            only: The fields, or paths such as `"params/encoder"`, to read besides `epoch` and
-                `step`. The other leaves keep their values.
-            dtypes: `"match"` insists on the template's, `"saved"` keeps the stored ones, and
+            which: `"latest"` (the save committed last), `"best"`, or a save's number. If the latest
+                save is damaged, the one before it is used, with a warning.
+            only: The fields to read, or paths such as `"params/encoder"`. `epoch` and `step` are
+                always read. The other leaves keep their values.
+            dtypes: `"match"` requires the template's dtypes, `"saved"` keeps the stored ones, and
                 `"cast"` converts to the template's.
-            device: A device or a sharding for all the arrays, or `"host"` for NumPy.
+            device: A device or a sharding for all the arrays, or `"host"` for NumPy arrays.
+
+        Returns:
+            `.state`.
 
         Raises:
             NotFoundError: If there is no such save.
-            CorruptError: If it is damaged.
-            MismatchError: If it does not fit the fields that are set.
+            CorruptError: If the save is damaged.
+            MismatchError: If the save does not fit the fields that are set.
+
+        Example:
+            >>> ckpt = jaxckpt.Checkpoint("run")
+            >>> for step in (1, 2):
+            ...     ckpt.save(jaxckpt.State(step=step))
+            >>> ckpt.restore(1).step
+            1
         """
         return self._restore(
             which, RestoreRequest.of(self._state, only, dtypes, device, in_place=True)
@@ -270,27 +317,70 @@ class Checkpoint:
     def rollback(
         self, which: str | int, *, dtypes: Dtypes = "match", device: Device = None
     ) -> states.State:
-        """Restores a save, abandons those that were committed after it, and returns `.state`.
+        """Restores a save, and abandons all the saves that were committed after it.
 
-        From then on, and for every reader of the run, an abandoned save is never the latest or the
-        best. The next save deletes it, unless it is pinned. The arguments are as for `restore`.
+        From then on, no reader of the run takes an abandoned save for the latest or the best. The
+        next save deletes the abandoned saves, unless they are pinned.
+
+        Args:
+            which, dtypes, device: As for `restore`.
+
+        Returns:
+            `.state`.
+
+        Example:
+            >>> ckpt = jaxckpt.Checkpoint("run")
+            >>> for step in (1, 2):
+            ...     ckpt.save(jaxckpt.State(step=step))
+            >>> ckpt.rollback(1).step, jaxckpt.load("run")["step"]
+            (1, 1)
         """
         request = RestoreRequest.of(self._state, None, dtypes, device, in_place=True)
         return self._restore(which, request, abandon_later=True)
 
     def pin(self, which: str | int) -> None:
-        """Protects a save from every policy, `prune` and `delete`. `which` is as for `restore`."""
-        self._curate(user_actions.pin, which)
+        """Protects a save from every retention policy, from `jaxckpt prune` and from `delete`.
+
+        Args:
+            which: `"latest"`, `"best"`, or a save's number.
+
+        Example:
+            >>> ckpt = jaxckpt.Checkpoint("run")
+            >>> for step in (1, 2):
+            ...     ckpt.save(jaxckpt.State(step=step))
+            >>> ckpt.pin(1)
+            >>> [info.pinned for info in ckpt.history()]
+            [True, False]
+        """
+        self._change_save(user_actions.pin, which)
 
     def unpin(self, which: str | int) -> None:
-        """Leaves a pinned save to retention again. `which` is as for `restore`."""
-        self._curate(user_actions.unpin, which)
+        """Removes a save's pin, so that retention may delete the save again.
+
+        Args:
+            which: `"latest"`, `"best"`, or a save's number.
+        """
+        self._change_save(user_actions.unpin, which)
 
     def delete(self, which: str | int) -> None:
-        """Deletes a save, unless it is pinned. `which` is as for `restore`."""
-        self._curate(user_actions.delete, which)
+        """Deletes a save. A pinned save is refused.
 
-    def _curate(self, action: Callable[[Run, object, Keep | None], Save], which: object) -> None:
+        Args:
+            which: `"latest"`, `"best"`, or a save's number.
+
+        Example:
+            >>> ckpt = jaxckpt.Checkpoint("run")
+            >>> for step in (1, 2):
+            ...     ckpt.save(jaxckpt.State(step=step))
+            >>> ckpt.delete(1)
+            >>> [info.step for info in ckpt.history()]
+            [2]
+        """
+        self._change_save(user_actions.delete, which)
+
+    def _change_save(
+        self, action: Callable[[Run, object, Keep | None], Save], which: object
+    ) -> None:
         def act() -> None:
             self._saves()
             action(self._run, which, self._keep)
@@ -307,28 +397,46 @@ class Checkpoint:
         timeout: float | None = None,
         poll: float = 1.0,
     ) -> Iterator[tuple[SaveInfo, states.State]]:
-        """Yields the latest save of a live run, and then each new one as it is committed.
+        """Reads the latest save of a running job, and then each new save as it is committed.
 
-        `.state` is the template, and stays as it is. A save that retention deletes before it has
-        been read is passed over, and so is a damaged one, with a warning.
+        `.state` serves as the template, and is not changed. A save is skipped, with a warning, if
+        it is damaged or if retention deletes it before it can be read.
 
         Args:
             only, dtypes, device: As for `restore`.
-            timeout: Ends after so many seconds of waiting for a new save. By default, never.
-            poll: The seconds between two looks at the folder.
+            timeout: Stops after this many seconds without a new save. By default it never stops.
+            poll: The seconds between two listings of the folder.
+
+        Returns:
+            An iterator of each save's `SaveInfo` and its state.
+
+        Example:
+            >>> jaxckpt.Checkpoint("run").save(jaxckpt.State(step=3))
+            >>> [state.step for info, state in jaxckpt.Checkpoint("run").follow(timeout=0)]
+            [3]
         """
         request = RestoreRequest.of(self._state, only, dtypes, device, in_place=False)
         return follow(self._run, self._saves, request, self._group("following"), timeout, poll)
 
     def restore_or_save(self, init: Callable[[], states.State] | None = None) -> states.State:
-        """Restores the latest save if the folder has any, else saves. Returns `.state`.
+        """Restores the latest save, or makes the first save if the folder has none.
 
-        It never starts afresh over something damaged, half copied or another program's, but raises.
+        If the folder holds only damaged or half-copied saves, or another program's checkpoints,
+        this raises an error instead of starting afresh.
 
         Args:
-            init: Returns the first state. On a resume it is only traced, for the shapes, dtypes and
-                shardings, so memory never holds two states. The fields and extras that it leaves
-                unset come from `.state`.
+            init: A function that returns the first `State`. On a resume it is only traced, to get
+                the shapes, dtypes and shardings, so memory never holds two states. The fields and
+                extras that it leaves unset come from `.state`.
+
+        Returns:
+            `.state`.
+
+        Example:
+            >>> def init():
+            ...     return jaxckpt.State(params=jnp.zeros(2), step=0)
+            >>> jaxckpt.Checkpoint("run").restore_or_save(init).step
+            0
         """
         if init is not None and not callable(init):
             raise CheckpointError(
@@ -336,7 +444,7 @@ class Checkpoint:
             )
         self.wait()
         group = self._group("restore_or_save")
-        # Better now than after the first hours of training.
+        # An unusable backend must fail now, and not after the first hours of training.
         self._saver.backend_for(group)
         if group.broadcast("looking for a save", self._can_resume):
             template = self._state
@@ -360,7 +468,18 @@ class Checkpoint:
         return bool(saves)
 
     def history(self) -> list[SaveInfo]:
-        """Returns the kept saves, oldest first, without reading any array."""
+        """Lists the saves in the run, without reading any array.
+
+        Returns:
+            A `SaveInfo` for each save, oldest first.
+
+        Example:
+            >>> ckpt = jaxckpt.Checkpoint("run")
+            >>> for step in (1, 2):
+            ...     ckpt.save(jaxckpt.State(step=step))
+            >>> [info.step for info in ckpt.history()]
+            [1, 2]
+        """
         _, summaries = self._run.listing(self._saves(), fresh=True)
         return [summary.info for summary in summaries.values()]
 
@@ -374,22 +493,22 @@ class Checkpoint:
 
     @property
     def params_file(self) -> str:
-        """`params.pkl` of the latest pickle save, else at the run's root."""
+        """The path of `params.pkl` in the latest pickle save, or else in the run."""
         return self._file("params.pkl")
 
     @property
     def model_state_file(self) -> str:
-        """`model_state.pkl` of the latest pickle save, else at the run's root."""
+        """The path of `model_state.pkl` in the latest pickle save, or else in the run."""
         return self._file("model_state.pkl")
 
     @property
     def optimizer_state_file(self) -> str:
-        """`optimizer_state.pkl` of the latest pickle save, else at the run's root."""
+        """The path of `optimizer_state.pkl` in the latest pickle save, or else in the run."""
         return self._file("optimizer_state.pkl")
 
     @property
     def epoch_file(self) -> str:
-        """`epoch.pkl` of the latest pickle save, else at the run's root."""
+        """The path of `epoch.pkl` in the latest pickle save, or else in the run."""
         return self._file("epoch.pkl")
 
     def _file(self, name: str) -> str:

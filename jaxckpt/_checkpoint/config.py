@@ -10,13 +10,22 @@ from jaxckpt._errors import CheckpointError, choices
 from jaxckpt._plain_data import is_mapping
 from jaxckpt._processes.group import DEFAULT_TIMEOUT
 from jaxckpt._run.keep import Keep
+from jaxckpt._storage.location import PathLike
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
 
 
 def default_config() -> "ConfigDict":
-    """Returns the options that `create_checkpoint` reads, with their defaults."""
+    """Makes a config with the options that `create_checkpoint` reads.
+
+    Returns:
+        A `ConfigDict` with each option at its default.
+
+    Example:
+        >>> jaxckpt.default_config().keep.last
+        3
+    """
     from ml_collections import config_dict
 
     keep = config_dict.ConfigDict(dataclasses.asdict(Keep()))
@@ -36,10 +45,19 @@ def default_config() -> "ConfigDict":
 
 
 def create_checkpoint(config: Any) -> Checkpoint:
-    """Returns a `Checkpoint` at `config.path`, which stores `config` with each save.
+    """Makes a `Checkpoint` from a config, and stores that config with each save.
 
-    The other options of `default_config()` are read if they are present: from `config.checkpoint`
-    if that is a section, else from `config` itself.
+    Args:
+        config: A ConfigDict, dict or namespace with a `path`. The other options of
+            `default_config()` are optional. They are read from `config.checkpoint` if that section
+            exists, and otherwise from `config` itself.
+
+    Returns:
+        The `Checkpoint`. Nothing is read or written yet.
+
+    Example:
+        >>> jaxckpt.create_checkpoint({"path": "run", "keep": {"last": 1}})
+        Checkpoint('run')
     """
     options = _options(config)
     return Checkpoint(
@@ -51,18 +69,31 @@ def create_checkpoint(config: Any) -> Checkpoint:
         else getattr(config, "__dict__", None) and {**vars(config)},
         check_finite=_switch(options, "check_finite"),
         trusted=_switch(options, "trusted"),
-        **_pacing(_get(config, "checkpoint"), options),
+        **_timing_options(_get(config, "checkpoint"), options),
     )
 
 
-def load_checkpoint(config: Any) -> tuple[Checkpoint, Any]:
-    """Restores the latest save without a template. Returns the checkpoint and `config.path`."""
+def load_checkpoint(config: Any) -> tuple[Checkpoint, PathLike]:
+    """Makes a `Checkpoint` from a config, and restores its latest save without a template.
+
+    Args:
+        config: As for `create_checkpoint`.
+
+    Returns:
+        The restored `Checkpoint`, and the config's `path`.
+
+    Example:
+        >>> jaxckpt.Checkpoint("run").save(jaxckpt.State(epoch=4))
+        >>> ckpt, path = jaxckpt.load_checkpoint({"path": "run"})
+        >>> ckpt.state.epoch, path
+        (4, 'run')
+    """
     checkpoint = create_checkpoint(config)
     checkpoint.restore()
     return checkpoint, config_path(config)
 
 
-def config_path(config: Any) -> Any:
+def config_path(config: Any) -> PathLike:
     for section in (config, _options(config)):
         if isinstance(path := _get(section, "path"), str | os.PathLike):
             return path
@@ -78,7 +109,7 @@ def _options(config: Any) -> Any:
     return section if is_mapping(section) else config
 
 
-def _pacing(section: Any, options: Any) -> dict[str, Any]:
+def _timing_options(section: Any, options: Any) -> dict[str, Any]:
     # At the top of an experiment's config, `timeout` and `signals` probably mean something else.
     is_ours = is_mapping(section) or _get(options, "check_finite") is not None
     names = ["every_steps", "every_seconds", *(["signals", "timeout"] if is_ours else [])]

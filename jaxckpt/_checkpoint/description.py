@@ -11,7 +11,19 @@ from jaxckpt._tree.nodes import Array, leaves, path_name, type_name
 
 @dataclasses.dataclass(frozen=True)
 class LeafInfo:
-    """One leaf. A Python value has the shape `()`, its type's name for a dtype, and no bytes."""
+    """One leaf of a `Description`.
+
+    Attributes:
+        path: The leaf's keys, joined with `/`.
+        shape: The array's shape, or `()` for a Python value.
+        dtype: The array's dtype, or the name of a Python value's type.
+        nbytes: The array's size, or 0 for a Python value.
+
+    Example:
+        >>> jaxckpt.save("weights", {"w": jnp.ones(2)})
+        >>> jaxckpt.describe("weights")["w"]
+        LeafInfo(path='w', shape=(2,), dtype='float32', nbytes=8)
+    """
 
     path: str
     shape: tuple[int, ...]
@@ -20,7 +32,14 @@ class LeafInfo:
 
 
 class Description(Mapping[str, LeafInfo]):
-    """The leaves of a stored tree, by path. It prints as a table."""
+    """What `describe` returns: a mapping from each leaf's path to a `LeafInfo`. Prints as a table.
+
+    Example:
+        >>> jaxckpt.save("weights", {"w": jnp.ones(2), "step": 3})
+        >>> description = jaxckpt.describe("weights")
+        >>> list(description), description.nbytes
+        (['w', 'step'], 8)
+    """
 
     def __init__(self, source: Source) -> None:
         self._label = source.label

@@ -103,7 +103,7 @@ def _fit_if_set(fitting: Fitting, saved: Node, wanted: Node, path: Path) -> Node
 
 
 def _fit_extras(fitting: Fitting, saved: Node, wanted: Node, path: Path) -> Node:
-    """Each extra is its own template."""
+    """Fits each extra by itself. An extra that the template lacks comes back as saved."""
     if not isinstance(saved, Branch) or not isinstance(wanted, Branch):
         return fitting.fit(saved, wanted, path)
     extras: dict[Any, Node] = {}
@@ -120,7 +120,7 @@ def _fit_extras(fitting: Fitting, saved: Node, wanted: Node, path: Path) -> Node
 
 
 def _with_shared_places(selection: Selection, wanted: Node, label: str) -> Selection:
-    """Adds the other places of each selected object, since it is stored at only one of them."""
+    """Adds all the paths of each selected shared object, since only one of them is stored."""
     places = list(places_of_shared(wanted))
     for _, path in places:
         node = node_at(wanted, path)
@@ -135,7 +135,7 @@ def _with_shared_places(selection: Selection, wanted: Node, label: str) -> Selec
 
 
 def _check_process_count(source: Source, states: dict[Path, Node]) -> None:
-    """Refuses to give an iterator the position of a process in a job of another size."""
+    """Refuses to restore per-process iterator states in a job with another number of processes."""
     now, counts = jax.process_count(), {}
     for path, node in states.items():
         # `own_states` has unwrapped those that are of this many processes.

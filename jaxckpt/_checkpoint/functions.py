@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import jax
 
@@ -32,14 +32,27 @@ from jaxckpt._storage.location import Location, PathLike
 from jaxckpt._tree import host
 from jaxckpt._tree.fit import Dtypes, Fitting, check_dtypes
 from jaxckpt._tree.placing import Device, check_device, spans_processes
+from jaxckpt._typing import PyTree
+
+_Tree = TypeVar("_Tree")
 
 
-def save(path: PathLike, tree: Any, *, backend: str | None = None) -> None:
-    """Saves one pytree in the folder `path`: all or nothing, durably, and under checksums.
+def save(path: PathLike, tree: PyTree, *, backend: str | None = None) -> None:
+    """Saves one pytree: all or nothing, durably, and with checksums.
 
-    It replaces an earlier `save` there, and refuses a path that holds anything else. A path that
-    ends in `.safetensors` becomes one file of that format. In a job of several processes, each
-    must make the call for a folder.
+    It replaces an earlier `save` to the same path, and refuses a path that holds anything else. In
+    a job of several processes, every process must make the call, unless the target is a safetensors
+    file.
+
+    Args:
+        path: A folder or a URL. A path that ends in `.safetensors` becomes one file of that format.
+        tree: Arrays, PRNG keys, numbers, strings and bytes, in any pytree.
+        backend: `"pickle"`, the default for one process, or `"orbax"`, the default for several.
+
+    Example:
+        >>> jaxckpt.save("weights", {"w": jnp.ones(2)})
+        >>> jaxckpt.load("weights")
+        {'w': Array([1., 1.], dtype=float32)}
     """
     root = locate(path)
     if root.name.endswith(".safetensors"):
@@ -89,27 +102,58 @@ def _check_replaceable(run: Run) -> None:
     raise _not_replaceable(run.root, found)
 
 
+@overload
 def load(
     path: PathLike,
-    like: Any = None,
+    like: None = None,
     *,
     dtypes: Dtypes = "match",
     device: Device = None,
     trusted: bool = False,
-) -> Any:
-    """Returns the tree at `path`. A run gives its latest save, as a dict of the state's fields.
+) -> PyTree: ...
+
+
+@overload
+def load(
+    path: PathLike,
+    like: _Tree,
+    *,
+    dtypes: Dtypes = "match",
+    device: Device = None,
+    trusted: bool = False,
+) -> _Tree: ...
+
+
+def load(
+    path: PathLike,
+    like: PyTree = None,
+    *,
+    dtypes: Dtypes = "match",
+    device: Device = None,
+    trusted: bool = False,
+) -> PyTree:
+    """Reads the tree at `path`, whichever program wrote it.
 
     Args:
-        path: What jaxckpt saved; a pickle, Orbax, Flax, NumPy, safetensors or PyTorch file or
-            folder; or `hf://org/name`. The content tells which, not the suffix.
-        like: A template, whose containers and shardings the result takes. For a run, it is a
-            `State` or a dict of fields, and the fields that it leaves out come back as saved. It
-            is never changed: an NNX module gives a new module, and an iterator its state as data.
-        dtypes: `"match"` insists on the template's, `"saved"` keeps the stored ones, and `"cast"`
-            converts to the template's.
-        device: A device or a sharding for all the arrays, or `"host"` for NumPy. If this or the
-            template spans several processes, each must make the call.
+        path: Anything that jaxckpt saved; a pickle, Orbax, Flax, NumPy, safetensors or PyTorch file
+            or folder; or `hf://org/name`. The format is found from the content, not the suffix.
+        like: A template, which gives the result its containers and shardings. For a run, pass a
+            `State` or a dict of its fields; fields that you leave out come back as saved. The
+            template is never changed: an NNX module gives a new module, and an iterator gives its
+            state as plain data.
+        dtypes: `"match"` requires the template's dtypes, `"saved"` keeps the stored ones, and
+            `"cast"` converts to the template's.
+        device: A device or a sharding for all the arrays, or `"host"` for NumPy arrays. If it or
+            the template spans several processes, every process must make the call.
         trusted: Whether a pickle that jaxckpt did not write may run code.
+
+    Returns:
+        The tree. For a run it is the latest save: a dict of fields, or a `State` if `like` is one.
+
+    Example:
+        >>> np.savez("weights.npz", w=np.ones(2, np.float32))
+        >>> jaxckpt.load("weights.npz", like={"w": jnp.zeros(2)})
+        {'w': Array([1., 1.], dtype=float32)}
     """
     check_dtypes(dtypes)
     check_device(device)
@@ -145,24 +189,56 @@ def _as_state(like: Any, source: Source) -> State:
 
 
 def describe(path: PathLike, *, trusted: bool = False) -> Description:
-    """Returns the shape, dtype and size of each leaf that `load` would give, reading no arrays."""
+    """Lists the leaves that `load` would return, without reading any array.
+
+    Args:
+        path, trusted: As for `load`.
+
+    Returns:
+        The shape, dtype and size of each leaf, by its path.
+
+    Example:
+        >>> jaxckpt.save("weights", {"dense": {"kernel": jnp.ones((2, 3))}})
+        >>> jaxckpt.describe("weights")["dense/kernel"].shape
+        (2, 3)
+    """
     return with_source(path, Description, ReadOptions(trusted))
 
 
 def verify(path: PathLike, *, trusted: bool = False) -> None:
-    """Reads all that is stored at `path`, a run's every save and prediction, and checks it.
+    """Reads everything at `path` and checks it. In a run, that is every save and every prediction.
 
-    Files that jaxckpt did not write may have no checksums; those are checked for being whole.
+    Another program's files may have no checksums. They are then checked only for being complete.
+
+    Args:
+        path, trusted: As for `load`.
 
     Raises:
-        CorruptError: Naming each damaged save's file.
+        CorruptError: If anything is damaged. The message names each damaged file.
+
+    Example:
+        >>> jaxckpt.save("weights", {"w": jnp.ones(2)})
+        >>> jaxckpt.verify("weights")
     """
     if damage := [found for check in checks(path, trusted=trusted) if (found := check.damage())]:
         raise CorruptError(lines(damage))
 
 
 def latest_run(root: PathLike) -> str:
-    """Returns the folder of the most recently saved run at or under `root`."""
+    """Finds the run that was saved to most recently.
+
+    Args:
+        root: The folder to search, with all the folders below it.
+
+    Returns:
+        The absolute path of that run.
+
+    Example:
+        >>> for name in ("first", "second"):
+        ...     jaxckpt.Checkpoint(f"runs/{name}").save(jaxckpt.State(step=0))
+        >>> jaxckpt.latest_run("runs").endswith("second")
+        True
+    """
     place = existing(root)
     times = list(_runs(place, set()))
     if not times:
@@ -192,7 +268,7 @@ def _runs(folder: Location, seen: set[Location]) -> Iterator[tuple[Location, flo
 
 
 def _is_renamed_save(folder: Location, *, within_run: bool) -> bool:
-    """A copy of one save that has been trained on from is a run of its own."""
+    """Whether `folder` is one renamed save. If it has saves of its own, it is a run instead."""
     if not within_run and not commit.Commit.renamed(folder):
         return False
     return folder.is_folder() and manifest.is_in(folder) and not commit.commits(folder)

@@ -1,7 +1,7 @@
-"""The state as it was at the last `maybe_save`, for a save after the loop has failed.
+"""Remembers the state at the last `maybe_save`, so that it can be saved after the loop has failed.
 
-A preemption signal often reaches the data workers too, and their death makes the loop raise at
-some point within a step. The state may be half updated by then, so it is not what is saved.
+A preemption signal often kills the data workers too, which makes the loop raise in the middle of a
+step. The live state may be half updated by then, so the snapshot is saved instead.
 """
 
 import copy
@@ -31,7 +31,7 @@ _MOST_BYTES_COPIED, _MOST_LEAVES_COPIED = 4 << 20, 2000
 
 
 class _Position:
-    """Is saved as the stateful object that had this state."""
+    """Holds the state of an iterator or generator, and is saved as that object would be."""
 
     def __init__(self, state: Any) -> None:
         self._state = state
@@ -44,7 +44,7 @@ class _Position:
 
 
 class LastStepSnapshot:
-    """It takes note at every step, so it copies little, and keeps no large array alive."""
+    """The snapshot is taken at every step, so it copies little and keeps no large array alive."""
 
     def __init__(self) -> None:
         self._noted: tuple[Any, list[Any]] | None = None
@@ -63,7 +63,7 @@ class LastStepSnapshot:
             self._obstacle = str(error)
 
     def forget(self) -> None:
-        """The state has been saved or restored since."""
+        """Drops the snapshot, because the state has been saved or restored since."""
         self._noted, self.has_unsaved_step = None, False
 
     def save(self, saver: Saver, group: ProcessGroup, root: Location) -> bool:
@@ -92,7 +92,7 @@ class LastStepSnapshot:
 
 
 def _held(leaf: Any) -> Any:
-    """Returns something from which the leaf's present value can be had later."""
+    """Returns a copy of the leaf or a weak reference to it, from which to get its value later."""
     if isinstance(leaf, jax.Array):
         # A counter or a PRNG key may be replaced before the batch is fetched.
         return leaf if leaf.shape in ((), (2,)) else weakref.ref(leaf)

@@ -17,28 +17,29 @@ _LOG = logging.getLogger("jaxckpt")
 
 
 class MisuseWarnings:
-    """What one `Checkpoint` remembers of its own restores and saves."""
+    """Remembers one `Checkpoint`'s own restores and saves, in order to spot likely mistakes."""
 
     def __init__(self, root: Location) -> None:
         self._root = root
         self._last: tuple[int, list[weakref.ref[Any]]] | None = None
         self._checked: tuple[int, list[weakref.ref[Any]]] | None = None
-        self._told_of_metric = self._told_of_rival = False
+        self._warned_of_metric = self._warned_of_other_job = False
         self._own_folder: Location | None = None
 
     def restored(self) -> None:
         self._last, self._own_folder = None, None
 
     def forget_last(self) -> None:
-        """The next save is one that the loop did not choose to make."""
+        """Allows the next save to repeat the last one, since a signal forced it."""
         self._last = None
 
     def committed(self, folder: Location) -> None:
-        """Records that the save last checked was stored. Trying a failed one again is no slip."""
+        """Records that the save checked last was stored. Retrying a failed save is no mistake."""
         self._last, self._own_folder = self._checked, folder
 
     def check_repeat(self, number: int, arrays: Iterable[Any]) -> None:
         # NumPy's scalars take no weak reference.
+        """Warns if the very same array objects are saved under the same number twice in a row."""
         now = [array for array in arrays if not isinstance(array, np.generic)]
         self._checked = number, [weakref.ref(array) for array in now]
         if self._last is None or self._last[0] != number:
@@ -55,11 +56,11 @@ class MisuseWarnings:
         if not saves:
             return
         latest = list(saves)[-1]
-        is_rivals = self._is_rivals(latest)
+        is_from_another_job = self._is_from_another_job(latest)
         # A Ctrl-C may come between this save's commit and the note of it.
         self._own_folder = None
-        if is_rivals and not self._told_of_rival:
-            self._told_of_rival = True
+        if is_from_another_job and not self._warned_of_other_job:
+            self._warned_of_other_job = True
             _LOG.warning(
                 "Another job has saved to %s since this one did. They share one retention policy, "
                 "and a restore takes whichever saved last. Give each a folder of its own.",
@@ -77,8 +78,8 @@ class MisuseWarnings:
                 "Orbax manager will not see the new ones, and would resume from old weights."
             )
 
-    def _is_rivals(self, latest: Save) -> bool:
-        """An older save is the latest again if this job's own has been deleted or abandoned."""
+    def _is_from_another_job(self, latest: Save) -> bool:
+        """Whether another job committed `latest` after this job's own last save."""
         own = Commit.at(self._own_folder) if self._own_folder else None
         if own is None or latest.commit is None:
             return False
@@ -87,11 +88,11 @@ class MisuseWarnings:
     def check_metric(
         self, keep: Keep, metrics: Mapping[str, Any], saves: Mapping[Save, SaveMetadata]
     ) -> None:
-        if not keep.best or not metrics or keep.metric in metrics or self._told_of_metric:
+        if not keep.best or not metrics or keep.metric in metrics or self._warned_of_metric:
             return
         is_known = any(keep.metric in summary.info.metrics for summary in saves.values())
         if respellings(keep.metric or "", map(str, metrics), is_known=is_known):
-            self._told_of_metric = True
+            self._warned_of_metric = True
             lack = "this save does not have" if is_known else "no save has"
             warn(
                 f"{self._root} keeps its best saves by {keep.metric!r}, which {lack} among its "

@@ -1,4 +1,4 @@
-"""Signals that ask for a last save, held back until a loop is at a point where it can make one."""
+"""Catches preemption signals, and holds them until the training loop can make a last save."""
 
 import dataclasses
 import itertools
@@ -18,8 +18,8 @@ _active: list["SignalHandler"] = []
 _calls = itertools.count()
 
 
-def jax_says_stop() -> bool:
-    """Whether every process has reached JAX's own point for a save after a preemption notice.
+def jax_reports_preemption() -> bool:
+    """Whether JAX's preemption sync point tells every process to save now.
 
     `jax.distributed` catches SIGTERM where no `SignalHandler` does, and tells the other processes.
     """
@@ -56,16 +56,16 @@ def signal_numbers(signals: Any) -> tuple[int, ...]:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Handler:
-    """What was handling a signal. JAX and absl set theirs in C, where Python does not see them."""
+class _EarlierHandler:
+    """A signal's earlier handler. JAX and absl set theirs in C, where Python cannot see them."""
 
     number: int
     in_python: Any
     in_c: Any
 
     @staticmethod
-    def of(number: int) -> "_Handler":
-        return _Handler(number, signal.getsignal(number), processes.c_signal_handler(number))
+    def of(number: int) -> "_EarlierHandler":
+        return _EarlierHandler(number, signal.getsignal(number), processes.c_signal_handler(number))
 
     def put_back(self) -> None:
         signal.signal(self.number, signal.SIG_DFL if self.in_python is None else self.in_python)
@@ -73,17 +73,19 @@ class _Handler:
 
 
 class SignalHandler:
-    """Catches the signals from `start` to `stop`. One that nobody answers is then passed on.
+    """Catches the signals from `start` to `stop`.
+
+    If no save was made for a caught signal, `stop` sends it on to the earlier handler.
 
     Attributes:
-        caught: The signal that has come, and that this watch has not yet answered.
+        caught: The signal that has arrived, and for which no save has been made yet.
     """
 
     def __init__(self, numbers: tuple[int, ...]) -> None:
         self._numbers = numbers
-        self._earlier: list[_Handler] = []
+        self._earlier: list[_EarlierHandler] = []
         self._depth, self._pid = 0, os.getpid()
-        self._is_owed = False
+        self._must_forward = False
         self.caught: int | None = None
 
     @property
@@ -94,7 +96,7 @@ class SignalHandler:
         self._depth += 1
         # Python lets only its main thread set handlers.
         if self._depth == 1 and threading.current_thread() is threading.main_thread():
-            self._pid, self.caught, self._is_owed = os.getpid(), None, False
+            self._pid, self.caught, self._must_forward = os.getpid(), None, False
             self._install()
 
     def stop(self) -> None:
@@ -102,24 +104,24 @@ class SignalHandler:
         if self._depth == 0:
             self._uninstall()
             number, self.caught = self.caught, None
-            if number is not None and self._is_owed:
+            if number is not None and self._must_forward:
                 signal.raise_signal(number)
 
-    def answer(self) -> None:
-        """Records that the loop has been told. That holds for the watches around this one too."""
+    def mark_handled(self) -> None:
+        """Records that a save was made for the signal. Enclosing handlers then drop it too."""
         self.caught = None
-        for watch in _active:
-            watch._is_owed = False
+        for handler in _active:
+            handler._must_forward = False
 
-    def pass_on(self) -> None:
+    def forward(self) -> None:
         """Lets the earlier handler have the signal now, which may end the process."""
         if (
             self._earlier
-            and self._is_owed
+            and self._must_forward
             and threading.current_thread() is threading.main_thread()
         ):
             assert self.caught is not None
-            self._is_owed = False
+            self._must_forward = False
             self._uninstall()
             try:
                 signal.raise_signal(self.caught)
@@ -129,7 +131,7 @@ class SignalHandler:
     def _install(self) -> None:
         _active.append(self)
         for number in self._numbers:
-            self._earlier.append(_Handler.of(number))
+            self._earlier.append(_EarlierHandler.of(number))
             signal.signal(number, self._catch)
 
     def _uninstall(self) -> None:
@@ -140,10 +142,10 @@ class SignalHandler:
 
     def _catch(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() != self._pid:
-            # A forked worker has no loop to answer, and its parent expects it to end.
+            # A forked worker has no training loop, and its parent expects the signal to end it.
             self._uninstall()
             signal.raise_signal(number)
             return
-        for watch in _active:
-            if number in watch._numbers:
-                watch.caught, watch._is_owed = number, True
+        for handler in _active:
+            if number in handler._numbers:
+                handler.caught, handler._must_forward = number, True

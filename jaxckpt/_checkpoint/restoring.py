@@ -29,10 +29,11 @@ _LOG = logging.getLogger("jaxckpt")
 
 @dataclasses.dataclass(frozen=True)
 class Restored:
-    """What was read from a save.
+    """The data that was read from a save, before any of it is put into the user's state.
 
     Attributes:
-        values: Builds the fields that were read. No live object has changed yet when it returns.
+        values: Builds the fields that were read. It changes no live object.
+        builder: Holds the pending changes to live objects.
     """
 
     info: SaveInfo
@@ -63,7 +64,7 @@ class Restored:
 
 @dataclasses.dataclass(frozen=True)
 class RestoreRequest:
-    """What a caller wants of a save."""
+    """The arguments of a restore, checked."""
 
     template: states.State
     selection: Selection | None
@@ -110,7 +111,7 @@ def _unread_leaves(
 
 
 def template_from(init: Callable[[], states.State], rest: states.State) -> states.State:
-    """Returns the state that `init` would give, with no values for what it computes."""
+    """Returns the state that `init` would return, with abstract arrays for computed ones."""
     try:
         abstract = abstract_result(init)
     except CheckpointError:

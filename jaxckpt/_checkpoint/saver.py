@@ -28,7 +28,7 @@ from jaxckpt._tree.nodes import Branch
 
 
 class Saver:
-    """The arguments are those of `Checkpoint`."""
+    """The saving half of a `Checkpoint`, whose arguments it takes."""
 
     def __init__(
         self, run: Run, backend: str | None, keep: Keep | None, config: Any, check_finite: bool
@@ -41,7 +41,7 @@ class Saver:
         self._retention = Retention(run)
         self._warnings = MisuseWarnings(run.root)
         self._unread = UnreadParts()
-        self._base: ParentSave | None = None
+        self._parent: ParentSave | None = None
         self._job: background.BackgroundSave | None = None
 
     def backend_for(self, group: ProcessGroup) -> str:
@@ -49,7 +49,7 @@ class Saver:
         return backend_for_saving(self._backend, self._run.root, group.size)
 
     def note_restore(self, restored: Restored) -> None:
-        self._base = ParentSave.of(restored.commit, restored.info, restored.lineage)
+        self._parent = ParentSave.of(restored.commit, restored.info, restored.lineage)
         self._unread.update(restored.unread)
         self._warnings.restored()
 
@@ -89,7 +89,7 @@ class Saver:
 
         def finish() -> None:
             folder = write()
-            self._base = ParentSave(Commit.at(folder), progress, lineage)
+            self._parent = ParentSave(Commit.at(folder), progress, lineage)
             self._warnings.committed(folder)
             report()
 
@@ -110,12 +110,12 @@ class Saver:
         *,
         copy: bool,
     ) -> PendingSave:
-        """Does all the refusing and warning, before anything is written."""
+        """Captures a save, and does every check and warning before anything is written."""
         root, tree = self._run.root, captured.root
         assert isinstance(tree, Branch)
         self._unread.check(root, state, tree)
         unit, number = states.number_of(state)
-        # Only the first process commits and prunes, so the others need not know the run.
+        # Only process 0 commits and applies retention, so the others need not list the run.
         earlier = self._run.summaries(saves_of_run(self._run)) if group.is_primary else {}
         keep = self._keep or stored_keep(earlier) or Keep()
         record, config = metrics_record(metrics, keep), to_record(self._config)
@@ -142,14 +142,14 @@ class Saver:
             config=config,
             keep=keep,
             lineage=next_lineage(
-                self._run, earlier, self._base, Progress(unit, number, epoch), keep
+                self._run, earlier, self._parent, Progress(unit, number, epoch), keep
             ),
             known=frozenset(save.name for save in earlier),
         )
 
 
 def saves_of_run(run: Run) -> list[Save]:
-    """Lists a run once this process's saves into it are done, and checks that it is one."""
+    """Lists a run's saves after waiting for background saves. Raises if the folder is no run."""
     root = run.root
     background.join_saves_at(root)
     if root.is_file():

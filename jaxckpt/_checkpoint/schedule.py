@@ -9,7 +9,7 @@ from jaxckpt._plain_data import whole_number
 
 
 class Schedule:
-    """Counts from the last save or restore."""
+    """Counts `every_steps` and `every_seconds` from the last save or restore."""
 
     def __init__(self, every_steps: object, every_seconds: object) -> None:
         self.steps = None if every_steps is None else whole_number(every_steps)

@@ -14,15 +14,21 @@ from jaxckpt._plain_data import whole_number
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(slots=True, eq=False)
 class State:
-    """What a training run needs in order to go on. It is a pytree, and its fields are mutable.
+    """Everything that a training run needs in order to resume. It is a mutable pytree.
 
-    Attributes:
+    Args:
         params: The model's weights, or the model itself.
-        model_state: What the model keeps besides, such as batch statistics.
-        optimizer_state: The optimizer's state.
-        epoch: Numbers the save when `step` is not set.
-        step: Numbers the save.
-        extras: Anything else, by name: EMA weights, a PRNG key, a data iterator.
+        model_state: The model's other arrays, such as batch statistics.
+        optimizer_state: The optimizer's state, or an NNX optimizer.
+        epoch: The save's number, if `step` is not set.
+        step: The save's number.
+        extras: Anything else, by name, such as EMA weights, a PRNG key or a data iterator.
+
+    Example:
+        >>> state = jaxckpt.State(params={"w": jnp.zeros(2)}, step=0)
+        >>> state.extras["key"] = jax.random.key(0)
+        >>> len(jax.tree.leaves(state))
+        3
     """
 
     params: Any = None
@@ -52,7 +58,7 @@ def is_set(state: State, name: str) -> bool:
 
 
 def number_of(state: State) -> tuple[str, int]:
-    """Returns what a save of `state` is numbered by, and its number."""
+    """Returns the unit (`step`, `epoch` or `save`) and the number for a save of `state`."""
     for unit in ("step", "epoch"):
         if (value := getattr(state, unit)) is not None:
             if (number := whole_number(value)) is None:

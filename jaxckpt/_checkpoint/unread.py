@@ -1,4 +1,4 @@
-"""What `restore(only=...)` left unread, so that the next save does not drop it in silence."""
+"""Tracks what `restore(only=...)` did not read, so that the next save cannot silently drop it."""
 
 import dataclasses
 
@@ -32,7 +32,7 @@ class UnreadParts:
         self.save, self.fields = later.save, later.fields
 
     def check(self, root: Location, state: State, tree: Node) -> None:
-        """Refuses a state that has nothing for an unread part. Warns if it has other values."""
+        """Raises if the state lacks an unread part, and warns if it has its own values there."""
         parts = dict.fromkeys(part for leaves in self.leaves.values() for part in leaves.values())
         dropped = sorted(name for name in self.fields if not is_set(state, name))
         dropped += [path_name(part) for part in parts if node_at(tree, part) is None]

@@ -19,11 +19,11 @@ from jaxckpt._tree.nodes import Branch
 
 @dataclasses.dataclass(frozen=True)
 class ReadOptions:
-    """How to treat what a pickle names and the allow-list lacks.
+    """What to do when a pickle names a class or function that is not on the allow-list.
 
     Attributes:
-        trusted: Run it. This never applies to a PyTorch file.
-        placeholders: Take any pickle for a PyTorch file, which has placeholders in its place.
+        trusted: Import and run it. This never applies to a PyTorch file.
+        placeholders: Put a placeholder in its place, as for a PyTorch file, in any pickle.
     """
 
     trusted: bool = False

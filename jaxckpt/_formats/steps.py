@@ -27,6 +27,12 @@ _KEY_ITEMS = ["jax_random_key", "jax_random_key_metadata"]
 
 @dataclasses.dataclass(frozen=True)
 class NumberedCheckpoint:
+    """One checkpoint of a numbered series, such as `checkpoint_7` or `500`.
+
+    Attributes:
+        prefix: The part of the name before the number.
+    """
+
     place: Location
     prefix: str
     number: int | float
@@ -50,7 +56,7 @@ def steps_in(root: Location, names: Collection[str] | None = None) -> list[Numbe
     """Returns the finished checkpoints in `root`, or among these names, lowest number first."""
     steps = []
     for name in root.names() if names is None else names:
-        if (match := _NUMBERED.fullmatch(name)) and not _is_passed_over(name):
+        if (match := _NUMBERED.fullmatch(name)) and not _is_ignored(name):
             place, (prefix, digits) = root / name, match.groups()
             # An empty or cut file of Flax's own name is a damaged checkpoint, not something else.
             named = prefix == "checkpoint_"
@@ -68,8 +74,8 @@ def steps_in(root: Location, names: Collection[str] | None = None) -> list[Numbe
     return steps
 
 
-def _is_passed_over(name: str) -> bool:
-    """Whether it is hidden, unfinished, one process's part of an item, or a save of ours."""
+def _is_ignored(name: str) -> bool:
+    """Whether a name is hidden, unfinished, one process's part of an item, or jaxckpt's own."""
     return name.startswith((".", "ocdbt.process_")) or _UNFINISHED in name or commit.is_ours(name)
 
 
@@ -100,7 +106,7 @@ def unnumbered_checkpoints(root: Location) -> list[str]:
 
 def _item_names(folder: Location) -> list[str]:
     return [
-        name for name in folder.names() if not _is_passed_over(name) and (folder / name).is_folder()
+        name for name in folder.names() if not _is_ignored(name) and (folder / name).is_folder()
     ]
 
 

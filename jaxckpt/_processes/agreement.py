@@ -16,7 +16,7 @@ from jaxckpt._tree.shards import HostValues, Shards
 def check_same_state(
     group: ProcessGroup, root: Location, items: Mapping[str, Node], data: HostValues
 ) -> None:
-    """A leaf that is not sharded is stored once, so all must have the same value for it."""
+    """Raises unless all processes agree on each unsharded leaf, which is stored only once."""
     prints = {
         f"{path!r}": (path_name(path), _fingerprint(leaf, data))
         for name, item in items.items()

@@ -1,7 +1,6 @@
-"""The processes of a `jax.distributed` job, taking one step together.
+"""`ProcessGroup`: collectives and barriers between the processes of a `jax.distributed` job.
 
-JAX carries the messages, and its coordination service does the waiting. In a job of one process
-each step is a plain call.
+In a group of one process, each operation is a plain function call.
 """
 
 import dataclasses
@@ -19,9 +18,9 @@ from jaxckpt._errors import CheckpointError, CorruptError
 _T = TypeVar("_T")
 
 DEFAULT_TIMEOUT = 600.0
-# Each size of message is compiled once, so sizes are few: this, times a power of two.
+# JAX compiles a collective for each message size, so sizes are padded to this times a power of 2.
 _FRAME = 256
-_meetings = itertools.count()
+_barrier_numbers = itertools.count()
 
 
 def check_timeout(timeout: object) -> None:
@@ -31,11 +30,14 @@ def check_timeout(timeout: object) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class ProcessGroup:
-    """This process among the others. By default it is alone.
+    """This process's view of a group of processes. By default, the group is this process alone.
+
+    Every process must call the same methods in the same order. The `step` argument names each call,
+    so that processes which are out of step get an error instead of wrong data.
 
     Attributes:
-        task: What they are doing, for errors.
-        timeout: How many seconds it waits for the others at any one step.
+        task: What the processes are doing, for error messages.
+        timeout: How many seconds to wait for the other processes at any one call.
     """
 
     index: int = 0
@@ -45,6 +47,7 @@ class ProcessGroup:
 
     @staticmethod
     def of_all(task: str, timeout: float = DEFAULT_TIMEOUT) -> "ProcessGroup":
+        """Returns the group of all the processes in the job."""
         if jax.process_count() > 1 and not jax.distributed.is_initialized():
             raise CheckpointError(
                 f"This job has {jax.process_count()} processes, so {task} needs "
@@ -57,7 +60,7 @@ class ProcessGroup:
         return self.index == 0
 
     def barrier(self, name: str) -> None:
-        """Waits for all to reach the step of that name. Only this is safe in the background."""
+        """Waits until every process gets here. No other method is safe in a background thread."""
         if self.size == 1:
             return
         # This waits at JAX's coordination service, which JAX does not expose itself.
@@ -70,7 +73,7 @@ class ProcessGroup:
             raise self._lost(error) from error
 
     def all_gather(self, step: str, work: Callable[[], Any]) -> list[Any]:
-        """Returns the JSON data that `work` gave in each process. If one raises, so do all."""
+        """Returns the result of `work`, as JSON data, from each process. If one raises, all do."""
         if self.size == 1:
             return [work()]
         failure = None
@@ -78,12 +81,13 @@ class ProcessGroup:
             report = {"step": step, "value": work()}
         except Exception as error:
             failure, report = error, {"step": step, "error": _described(error)}
-        self.barrier(str(next(_meetings)))
+        self.barrier(str(next(_barrier_numbers)))
         reports = self._gathered(report)
         if len(steps := {report["step"] for report in reports}) > 1:
             raise self._out_of_step(steps)
         if failed := [(i, r["error"]) for i, r in enumerate(reports) if "error" in r]:
-            # All must take the same way out, and damage must not hide a cause that is none.
+            # All must raise the same kind of error. Damage comes last, since a caller
+            # would answer it by falling back to an older save.
             index, cause = min(failed, key=lambda pair: pair[1][0] == CorruptError.__name__)
             if failure is not None and _described(failure)[0] == cause[0]:
                 raise failure
@@ -91,17 +95,17 @@ class ProcessGroup:
         return [report["value"] for report in reports]
 
     def run_on_all(self, step: str, work: Callable[[], _T]) -> _T:
-        """Returns what `work` gave here, once it has succeeded in every process."""
+        """Returns this process's result of `work`, once `work` has succeeded in every process."""
         results: list[_T] = []
         self.all_gather(step, lambda: results.append(work()))
         return results[0]
 
     def broadcast(self, step: str, work: Callable[[], Any]) -> Any:
-        """Returns, in every process, the JSON data that `work` gave in the first."""
+        """Runs `work` in process 0, and returns its result, as JSON data, in every process."""
         return self.all_gather(step, work if self.is_primary else lambda: None)[0]
 
     def all_gather_fast(self, value: Any) -> list[Any]:
-        """Returns each process's JSON data. It has no time limit, and so costs one collective."""
+        """Returns each process's JSON data with one collective. It has no barrier or timeout."""
         return [value] if self.size == 1 else self._gathered(value)
 
     def _gathered(self, message: Any) -> list[Any]:

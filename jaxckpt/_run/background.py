@@ -1,4 +1,4 @@
-"""Saves that go on while training does, and that the interpreter finishes before it exits."""
+"""Background saves, which Python finishes before it exits."""
 
 # Imported first so that its exit hook, which stops all thread pools, runs after ours.
 import concurrent.futures.thread  # noqa: F401
@@ -24,8 +24,9 @@ _exiting = threading.Event()
 class BackgroundSave:
     """Runs one save in a thread.
 
-    Whoever takes its lock first does the work, and waiting for the job is taking that lock. So no
-    moment of a Ctrl-C leaves anyone waiting for a thread that never started.
+    The first thread to take the lock does the work, and waiting for the save means taking that
+    lock. So even if a Ctrl-C stops the background thread from starting, a waiter does not hang: it
+    does the work itself.
     """
 
     def __init__(self, root: Location, work: Callable[[], None]) -> None:
@@ -39,7 +40,7 @@ class BackgroundSave:
         _finish_at_exit()
         _unsettled.append(self)
         try:
-            # The exit hook waits for it. Python's own wait would hang if its start were cut short.
+            # A daemon, since Python's own wait at exit would hang after a Ctrl-C during `start`.
             threading.Thread(target=self.join, name="jaxckpt-save", daemon=True).start()
         except RuntimeError:  # The system has no thread to give.
             self.join()
@@ -61,7 +62,7 @@ class BackgroundSave:
             error.add_note(f"Raised by a background save to {self._root}, which was not stored.")
             self._error = error
             _LOG.error("The background save to %s failed: %s", self._root, error)
-        # After a Ctrl-C the work stays, for the next to take the lock.
+        # A Ctrl-C skips this line, so the next thread to take the lock does the work again.
         self._work = None
 
     def _settle(self) -> None:
@@ -78,7 +79,7 @@ class BackgroundSave:
 
 
 def can_start() -> bool:
-    """Whether a save started now would still be waited for."""
+    """Whether a background save that started now would be finished before Python exits."""
     return not _exiting.is_set() and threading.main_thread().is_alive()
 
 

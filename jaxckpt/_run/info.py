@@ -1,4 +1,4 @@
-"""`SaveInfo`, and the metrics and config that go into it."""
+"""`SaveInfo`: what `Checkpoint.history` returns for each save."""
 
 import dataclasses
 from typing import Any
@@ -18,6 +18,13 @@ class SaveInfo:
         nbytes: The size of its arrays.
         backend: `"pickle"` or `"orbax"`.
         pinned: Whether `Checkpoint.pin` protects it from being deleted.
+
+    Example:
+        >>> ckpt = jaxckpt.Checkpoint("run")
+        >>> ckpt.save(jaxckpt.State(params=jnp.ones(2), step=5))
+        >>> info = ckpt.history()[0]
+        >>> info.step, info.nbytes, info.backend
+        (5, 8, 'pickle')
     """
 
     step: int

@@ -1,4 +1,4 @@
-"""Which saves stay. These are decisions only; `retention.py` carries them out."""
+"""Decides which saves to keep. These are pure functions; `retention` does the deleting."""
 
 import dataclasses
 import difflib
@@ -14,16 +14,24 @@ from jaxckpt._run.info import SaveInfo
 
 @dataclasses.dataclass(frozen=True)
 class Keep:
-    """Which saves of a run stay: those that any rule picks, and always the newest.
+    """A retention policy. A save is kept if any rule picks it.
 
-    Pinned saves stay too, and so does the newest save whose parameters are all finite.
+    The newest save is always kept. So are pinned saves, and the newest save whose parameters are
+    all finite.
 
-    Attributes:
-        last: How many of the newest. None keeps all.
-        best: How many with the best `metric`. One that is NaN or missing is never best.
-        metric: A key of the `metrics` given to `save`.
+    Args:
+        last: How many of the newest saves to keep. None keeps all.
+        best: How many saves with the best `metric` to keep. NaN or a missing value is never best.
+        metric: A key of the `metrics` that are given to `save`.
         mode: Whether the lowest value is best (`"min"`) or the highest (`"max"`).
         every: Keeps each save whose number is a multiple of this.
+
+    Example:
+        >>> ckpt = jaxckpt.Checkpoint("run", keep=jaxckpt.Keep(last=1, best=1, metric="loss"))
+        >>> for step, loss in enumerate([0.9, 0.2, 0.4, 0.5]):
+        ...     ckpt.save(jaxckpt.State(step=step), metrics={"loss": loss})
+        >>> [info.step for info in ckpt.history()]
+        [1, 3]
     """
 
     last: int | None = 3
@@ -51,7 +59,7 @@ class Keep:
 def ranked(saves: Sequence[SaveInfo], keep: Keep) -> list[SaveInfo]:
     """Returns the saves that have the metric, best first. `saves` is oldest first.
 
-    Of two equal ones the earlier wins, unless its number has been saved again.
+    In a tie the earlier save wins, unless a later save has the same number.
     """
     newest = {save.step: save for save in saves}
     sign = 1 if keep.mode == "min" else -1
@@ -69,16 +77,17 @@ class RetentionCandidate(NamedTuple):
 
     Attributes:
         finite: Whether its parameters are all finite. None if that was not recorded.
-        bypassed: Whether training went back to an earlier save, and on from there.
+        bypassed: Whether training restored an earlier save, and continued from there instead.
         damaged: Whether it is known to fail a checksum.
-        is_twin: Whether it stays for as long as a later save of its number does.
+        is_duplicate: Whether a job saved its number again without having restored it. It is then
+            kept for as long as that later save is.
     """
 
     info: SaveInfo
     finite: bool | None = True
     bypassed: bool = False
     damaged: bool = False
-    is_twin: bool = False
+    is_duplicate: bool = False
 
 
 def expired(
@@ -88,13 +97,13 @@ def expired(
     sound = [save for save in saves if not save.damaged]
     ancestors = [save for save in sound if not save.bypassed]
     kept = _by_rules([save.info for save in saves], keep)
-    # Neither a damaged save nor a bypassed one may take the place of one that the run stands on.
+    # A damaged or bypassed save must not use up a place that a sound ancestor would have had.
     if len(ancestors) < len(saves):
         kept += _by_rules([save.info for save in sound], keep)
         kept += _newest([save.info for save in ancestors], keep.last)
     kept += fallbacks(saves, keep, earlier_policies)
     numbers = {info.step for info in kept}
-    kept += [save.info for save in saves if save.is_twin and save.info.step in numbers]
+    kept += [save.info for save in saves if save.is_duplicate and save.info.step in numbers]
     paths = {info.path for info in kept}
     return [save.info for save in saves if save.info.path not in paths and not save.info.pinned]
 
@@ -108,7 +117,7 @@ def fallbacks(
     found = ranked(infos, keep)[: keep.best]
     if keep.best:
         unranked = [info for info in infos if keep.metric not in info.metrics]
-        for policy in [*earlier_policies, *_as_probably_meant(keep, infos)]:
+        for policy in [*earlier_policies, *_with_respelled_metric(keep, infos)]:
             found += ranked(unranked, policy)[: policy.best]
     found += _newest_finite(sound)
     return found + _newest_finite([save for save in sound if not save.bypassed])
@@ -122,7 +131,7 @@ def _by_rules(saves: Sequence[SaveInfo], keep: Keep) -> list[SaveInfo]:
 
 
 def _newest(saves: Sequence[SaveInfo], count: int | None) -> list[SaveInfo]:
-    """Returns the last saves, without those whose number has been saved again."""
+    """Returns the last `count` saves. Of several with one number, only the newest counts."""
     newest = {save.step: save for save in saves}
     current = [save for save in saves if newest[save.step] is save]
     return current if count is None else current[-max(count, 1) :]
@@ -140,8 +149,11 @@ def _newest_finite(saves: Sequence[RetentionCandidate]) -> list[SaveInfo]:
     return found
 
 
-def _as_probably_meant(keep: Keep, saves: Sequence[SaveInfo]) -> list[Keep]:
-    """Returns the policy with the names that its metric may go by, in the saves that lack it."""
+def _with_respelled_metric(keep: Keep, saves: Sequence[SaveInfo]) -> list[Keep]:
+    """Returns copies of the policy for likely respellings of its metric.
+
+    A typo in a metric's name must not make retention delete the best saves.
+    """
     lacking = [save for save in saves if keep.metric not in save.metrics]
     names = {name for save in lacking for name in save.metrics}
     found = respellings(keep.metric or "", names, is_known=len(lacking) < len(saves))
@@ -159,7 +171,7 @@ def respellings(metric: str, names: Iterable[str], *, is_known: bool) -> list[st
 
 
 def metrics_record(metrics: Mapping[str, Any] | None, keep: Keep) -> dict[str, Any]:
-    """Returns a save's metrics as JSON data, if `keep` can rank it by them."""
+    """Returns a save's metrics as JSON data. Raises if the metric of `keep` is not a number."""
     if metrics is not None and not is_mapping(metrics):
         raise CheckpointError(f'metrics must be a dict, such as {{"loss": 0.1}}, not {metrics!r}.')
     record: dict[str, Any] = to_record({} if metrics is None else metrics)

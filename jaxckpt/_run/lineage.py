@@ -1,4 +1,4 @@
-"""What each save records of the other saves in its run, so that a later job knows it too."""
+"""What each save records about the other saves in its run, for later jobs to read."""
 
 import dataclasses
 from typing import Any
@@ -8,18 +8,20 @@ from jaxckpt._run.keep import Keep
 
 @dataclasses.dataclass(frozen=True)
 class Lineage:
-    """Each tuple of strings has the folder names of earlier saves.
+    """How a save relates to the earlier saves in its folder, which it lists by folder name.
+
+    The field names are the keys in the manifest.
 
     Attributes:
-        protected: Another run's saves in the same folder. Only `jaxckpt prune` deletes them.
+        protected: Saves of another run in the same folder. Only `jaxckpt prune` deletes them.
         bypassed: Saves that this one does not descend from, because training went back to an
-            earlier save. None if the save is from a jaxckpt that did not record them.
-        twins: Saves whose number was saved again by a job that had not restored them. Each stays
-            for as long as a later save of its number does.
+            earlier save. None if the jaxckpt that wrote the save did not record them.
+        twins: Saves whose number was saved again by a job that had not restored them. Each is kept
+            for as long as a later save of its number is.
         damaged: Saves that have failed a checksum.
-        earlier_policies: Earlier policies whose metric was not this save's. Each goes on choosing
-            the best of the saves that lack the present metric.
-        newest_seen: The latest time of any save that was there before this one.
+        earlier_policies: Earlier policies that had another metric. Each one still protects its best
+            saves, among those that lack the present metric.
+        newest_seen: The latest time of any save that existed before this one.
     """
 
     protected: tuple[str, ...] = ()

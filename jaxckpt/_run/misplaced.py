@@ -1,4 +1,4 @@
-"""Finds saves of jaxckpt's own that a run's listing passes over: renamed ones, and nested ones."""
+"""Finds jaxckpt saves that a run's listing does not show, because they were renamed or nested."""
 
 import contextlib
 
@@ -9,7 +9,7 @@ from jaxckpt._storage.location import Location
 
 
 def misplaced_saves(root: Location) -> str | None:
-    """Says which such saves lie in `root`, and how to resume from them. None if there are none."""
+    """Returns a message that names such saves and says how to use them, if there are any."""
     renamed, nested = [], []
     for name in root.names():
         if name.startswith(".") or commit.is_ours(name) or name.endswith(commit.PREDICTIONS):

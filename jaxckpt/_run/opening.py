@@ -1,4 +1,4 @@
-"""From a path to the tree that it holds, whoever wrote it."""
+"""Opens any path for reading: a run, a single save, or the files of another program."""
 
 from collections.abc import Callable, Collection
 from typing import TypeVar
@@ -19,7 +19,7 @@ _T = TypeVar("_T")
 
 
 def existing(path: PathLike) -> Location:
-    """Returns where `path` is, once this process's saves to it, or its download, are done."""
+    """Returns where `path` is, after waiting for its download or for background saves to it."""
     if hub.is_hub_id(path):
         return hub.download(str(path))
     place = locate(path)
@@ -30,7 +30,7 @@ def existing(path: PathLike) -> Location:
 
 
 def own_saves(run: Run) -> list[Save]:
-    """Returns a run's saves; none if it is only an Orbax manager's folder, or no run at all."""
+    """Returns a run's saves, or none if the folder holds only an Orbax manager's steps."""
     saves = run.saves()
     return [] if all(isinstance(save, ManagerStep) for save in saves) else saves
 
@@ -42,10 +42,13 @@ def with_source(
     fields: Collection[str] = FIELDS,
     group: ProcessGroup = SINGLE_PROCESS,
 ) -> _T:
-    """Returns `read` of what `path` holds. In a run it falls back from damage as a restore does.
+    """Opens `path`, and returns `read(source)`.
+
+    In a run, the source is the latest save. If `read` finds that save damaged, it is called again
+    with the save before, as in a restore.
 
     Args:
-        fields: Those of a run's state that are wanted. The others may then be left out.
+        fields: The fields of a run's state that are wanted. The others may be left out.
         group: The processes that must all read the same save.
     """
     place = group.run_on_all("finding a path", lambda: existing(path))

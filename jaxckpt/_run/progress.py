@@ -1,4 +1,4 @@
-"""Where a job stands in its run, and what that means for the saves which are already there."""
+"""Works out a new save's `Lineage`, from the job's progress and the saves that exist already."""
 
 import dataclasses
 import logging
@@ -20,14 +20,18 @@ _MOST_OF_ONE_NUMBER = 3
 
 @dataclasses.dataclass(frozen=True)
 class Progress:
-    """How far training has got: a save's number, what that counts, and its epoch."""
+    """How far training has got.
+
+    Attributes:
+        unit: What `number` counts: `step`, `epoch` or `save`. None for another program's save.
+    """
 
     unit: str | None
     number: int
     epoch: object
 
     def is_behind(self, other: "Progress") -> bool:
-        """A step that starts again with each epoch is not behind."""
+        """Compares the epochs first if both have one, since a step may restart with each epoch."""
         if isinstance(self.epoch, int | float) and isinstance(other.epoch, int | float):
             return (self.epoch, self.number) < (other.epoch, other.number)
         return self.number < other.number
@@ -35,7 +39,7 @@ class Progress:
 
 @dataclasses.dataclass(frozen=True)
 class ParentSave:
-    """The save that a job last restored or wrote."""
+    """The save that a job last restored or wrote, and that its next save descends from."""
 
     commit: Commit | None
     progress: Progress
@@ -49,9 +53,13 @@ class ParentSave:
 
 
 def next_lineage(
-    run: Run, saves: Mapping[Save, SaveMetadata], base: ParentSave | None, now: Progress, keep: Keep
+    run: Run,
+    saves: Mapping[Save, SaveMetadata],
+    parent: ParentSave | None,
+    now: Progress,
+    keep: Keep,
 ) -> Lineage:
-    """Returns the lineage of a new save, and warns if it does not go on from those in the run."""
+    """Returns the lineage of a new save. Warns if that save does not continue the run."""
     current = not_abandoned(saves)
     if not saves:
         return Lineage(bypassed=())
@@ -59,15 +67,15 @@ def next_lineage(
     protected = set(summary.lineage.protected)
     if others := of_another_run(saves):
         protected.update(save.name for save in others)
-        if base is None or base.commit not in [save.commit for save in others]:
+        if parent is None or parent.commit not in [save.commit for save in others]:
             run.report_other_run(latest, others)
-    start = base or ParentSave.of(latest.commit, summary.info, summary.lineage)
+    start = parent or ParentSave.of(latest.commit, summary.info, summary.lineage)
     bypassed, twins = set(start.lineage.bypassed or ()), set(summary.lineage.twins)
-    if current and _starts_again(now, start.progress, is_restored=base is not None):
-        _warn_of_restart(run, current, start.progress, now, is_restored=base is not None)
+    if current and _starts_again(now, start.progress, is_restored=parent is not None):
+        _warn_of_restart(run, current, start.progress, now, is_restored=parent is not None)
         protected.update(save.name for save in current)
-    elif current and base is None and now.number == start.progress.number:
-        twins.update([latest.name] if _spares_twin(current, latest) else [])
+    elif current and parent is None and now.number == start.progress.number:
+        twins.update([latest.name] if _keeps_duplicate(current, latest) else [])
     order = start.commit.order if start.commit else 0
     for save, other in saves.items():
         is_later = save.commit is not None and save.commit.order > order
@@ -87,7 +95,7 @@ def next_lineage(
 
 def _starts_again(now: Progress, before: Progress, *, is_restored: bool) -> bool:
     if is_restored:
-        # A job that stands on a save may count its epochs anew for a second stage.
+        # A restored job may restart its epoch count for a second stage of training.
         return now.number < before.number and now.is_behind(before)
     return now.is_behind(before) or before.unit not in (None, now.unit)
 
@@ -115,8 +123,11 @@ def _warn_of_restart(
     )
 
 
-def _spares_twin(saves: Mapping[Save, SaveMetadata], latest: Save) -> bool:
-    """Decides on a save that a job which did not restore is about to replace, and says so."""
+def _keeps_duplicate(saves: Mapping[Save, SaveMetadata], latest: Save) -> bool:
+    """Returns whether to keep the latest save when a job reuses its number without a restore.
+
+    Either way, the user is told.
+    """
     number = saves[latest].info.step
     if latest.commit is None:
         return False
@@ -138,7 +149,7 @@ def _spares_twin(saves: Mapping[Save, SaveMetadata], latest: Save) -> bool:
 def _earlier_policies(
     saves: Mapping[Save, SaveMetadata], latest: SaveMetadata, keep: Keep
 ) -> tuple[Keep, ...]:
-    """Returns the policies that still rank some save which the present one cannot."""
+    """Returns the earlier policies that can rank a save which lacks the present metric."""
     known = [*latest.lineage.earlier_policies, latest.keep]
     policies = {p.metric: p for p in known if p and p.best and p.metric != keep.metric}
     if not keep.best or not policies:

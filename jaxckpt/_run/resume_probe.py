@@ -1,8 +1,8 @@
 """The part of `jaxckpt check-resume` that runs inside the script under test.
 
 It does nothing unless that command has set the environment variable `VARIABLE`. Then it reports
-each save and each read of a run, and holds the script still after the save that it is to be killed
-at. Watching the folder from outside would miss that moment in a quick script.
+each save and each read of a run, and pauses the script after the chosen save so that the command
+can kill it there. Watching the folder from outside would miss that moment in a fast script.
 """
 
 import dataclasses
@@ -20,9 +20,9 @@ from jaxckpt._storage.location import Location
 
 VARIABLE = "JAXCKPT_CHECK_RESUME"
 Cause: TypeAlias = Literal["first", "asked", "preempted"]
-"""Why a save is made. The first is the one that `restore_or_save` makes on a fresh start."""
+"""Why a save is made. `first` is the save that `restore_or_save` makes on a fresh start."""
 
-# A launcher may have put it out of the command's reach, as on another machine.
+# If the command cannot reach the script, as through a launcher, the script then kills itself.
 _SECONDS_UNTIL_KILLED = 5
 
 
@@ -47,31 +47,31 @@ class ProbeSettings:
 
 
 @functools.cache
-def _orders() -> ProbeSettings | None:
+def _settings() -> ProbeSettings | None:
     text = os.environ.get(VARIABLE)
     return ProbeSettings(**json.loads(text)) if text and jax.process_index() == 0 else None
 
 
 def note_read(run: Location) -> None:
-    if (orders := _orders()) is not None:
-        orders.report(kind="read", run=run.resolved().path)
+    if (settings := _settings()) is not None:
+        settings.report(kind="read", run=run.resolved().path)
 
 
 def watch_save(
     run: Location, number: int, cause: Cause, find_variables: Callable[[], object]
 ) -> Callable[[], None]:
-    """Looks at the script's variables now. Returns a function to call once the save is durable."""
-    orders = _orders()
-    if orders is None:
+    """Records the script's variables now. Returns a function to call when the save is durable."""
+    settings = _settings()
+    if settings is None:
         return lambda: None
     path, variables = run.resolved().path, find_variables()
 
     def committed() -> None:
-        is_due = path == orders.stop_run and number >= orders.stop_number and cause != "first"
-        orders.stop_after -= is_due
-        stops = is_due and orders.stop_after < 0
+        is_due = path == settings.stop_run and number >= settings.stop_number and cause != "first"
+        settings.stop_after -= is_due
+        stops = is_due and settings.stop_after < 0
         event = {"number": number, "cause": cause, "variables": variables}
-        orders.report(kind="save", run=path, stops=stops, **event)
+        settings.report(kind="save", run=path, stops=stops, **event)
         if stops:
             time.sleep(_SECONDS_UNTIL_KILLED)
             processes.kill_this_process()

@@ -14,12 +14,12 @@ from jaxckpt._storage.manifest import Manifest
 
 _LOG = logging.getLogger("jaxckpt")
 
-# One process does the reading, while any others wait for it. Of a larger save it checks the sizes.
+# Process 0 does the reading while the others wait, so a larger save has only its sizes checked.
 _MOST_BYTES_VERIFIED = 8 << 30
 
 
 class Retention:
-    """Deletes a run's expired saves, but never in favour of one that is damaged."""
+    """Deletes a run's expired saves. It never deletes a sound save to keep a damaged one."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -32,7 +32,7 @@ class Retention:
         """Returns the saves that nothing protects, oldest first.
 
         Args:
-            lineage: That of the save that the run now stands on.
+            lineage: The lineage of the run's newest save.
         """
         candidates = self._candidates(summaries, lineage)
         paths = {info.path for info in expired(candidates, keep, lineage.earlier_policies)}
@@ -71,14 +71,17 @@ class Retention:
             _LOG.warning("Could not delete the old saves of %s: %s", self._run.root, error)
 
     def not_in_use(self, saves: list[Save]) -> list[Save]:
-        """Another job's save is in flight until its marker goes, even with a manifest."""
+        """Leaves out the saves that another job is still working on, as their markers show."""
         busy = commit.in_use(self._run.root) if saves else ()
         return [save for save in saves if save.folder not in busy]
 
     def _finds_damage(
         self, summaries: Mapping[Save, SaveMetadata], keep: Keep, lineage: Lineage
     ) -> bool:
-        """Checks the best saves and the last finite one, for whose sake others are about to go."""
+        """Verifies the best saves and the last finite one, and returns whether one is damaged.
+
+        Other saves are about to be deleted on the assumption that these are sound.
+        """
         relied_on = fallbacks(self._candidates(summaries, lineage), keep, lineage.earlier_policies)
         sizes = {info.path: info.nbytes for info in relied_on}
         for save in (save for save in summaries if save.folder.path in sizes):

@@ -22,7 +22,10 @@ _T = TypeVar("_T")
 
 
 class Run:
-    """The saves in one folder. Anything else in it is left alone.
+    """The saves in one folder. Other files in the folder are left alone.
+
+    Another job may commit or delete saves at any moment, so a read that loses its save starts
+    again.
 
     Attributes:
         damaged: The folder names of the saves that this process has found damaged.
@@ -109,10 +112,10 @@ class Run:
     def listing(
         self, saves: list[Save] | None = None, *, fresh: bool = False
     ) -> tuple[list[Save], dict[Save, SaveMetadata]]:
-        """Returns `saves()` and their summaries as of one moment, though a job may be saving.
+        """Returns the saves and their metadata as of one moment, even while a job is saving.
 
-        A save that has no summary is damaged, and was not just deleted while it was being read.
-        The arguments are as for `summaries`.
+        A listed save that has no metadata is really damaged: it was not merely deleted during the
+        listing. The arguments are as for `summaries`.
         """
         saves = self.saves() if saves is None else saves
         while True:
@@ -125,7 +128,7 @@ class Run:
             saves = later
 
     def agreed(self, group: ProcessGroup, choose: Callable[[], Save | None]) -> Save | None:
-        """Returns, in every process, the save that the first one chooses."""
+        """Calls `choose` in process 0, and returns that same save in every process."""
         if group.size == 1:
             return choose()
 
@@ -146,7 +149,7 @@ class Run:
         return next((save for save in saves if save.folder == folder), OwnSave(folder))
 
     def read_if_kept(self, save: Save, read: Callable[[Save], _T], group: ProcessGroup) -> list[_T]:
-        """Returns `[read(save)]`, or `[]` if retention in another process took the save first."""
+        """Returns `[read(save)]`, or `[]` if another job's retention deleted the save first."""
         try:
             result = group.run_on_all("reading a save", lambda: read(save))
         except (CorruptError, FileNotFoundError) as error:
@@ -196,7 +199,7 @@ class Run:
         raise self.not_found()
 
     def _warn_of_later_work(self, latest: Save, saves: list[Save]) -> None:
-        """Warns of saves that have got further than the latest, and that it knows nothing of."""
+        """Warns of renamed or copied-in saves that are further along than the latest."""
         if latest.commit is None:
             return
         order, number = latest.commit.order, latest.commit.number
@@ -295,10 +298,11 @@ def not_abandoned(summaries: Mapping[Save, SaveMetadata]) -> dict[Save, SaveMeta
 
 
 def of_another_run(summaries: Mapping[Save, SaveMetadata]) -> list[Save]:
-    """Returns the saves that must have been copied in, because the latest does not know of them.
+    """Returns the saves that must have been copied in from another run.
 
-    A save lists those with higher numbers that were there when it was made, and none that was
-    there is more recent than its `newest_seen`.
+    The latest save records every higher-numbered save that existed when it was made, and the newest
+    time among all that existed. A save that is higher or newer, and is not recorded, came later
+    from elsewhere.
     """
     current = {save: summary for save, summary in not_abandoned(summaries).items() if save.commit}
     if not current:

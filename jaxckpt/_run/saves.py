@@ -1,4 +1,4 @@
-"""One save, of each kind that a run can hold: ours, four plain pickles, an Orbax manager's."""
+"""The kinds of save that a run can hold: jaxckpt's own, four plain pickles, or an Orbax step."""
 
 import abc
 import dataclasses
@@ -26,7 +26,7 @@ FOUR_FIELDS = ("params", "model_state", "optimizer_state", "epoch")
 
 @dataclasses.dataclass(frozen=True)
 class SaveMetadata:
-    """A save's `SaveInfo`, and what it tells later saves of the run.
+    """A save's `SaveInfo`, with the facts that retention needs.
 
     Attributes:
         keep: The policy that it was saved under.
@@ -41,11 +41,11 @@ class SaveMetadata:
 
 @dataclasses.dataclass(frozen=True)
 class Save(abc.ABC):
-    """A save that may yet turn out to be damaged. Each method then raises `CorruptError`.
+    """One save in a run's listing. If it turns out to be damaged, a method raises `CorruptError`.
 
     Attributes:
-        commit: None for what lies at the root of the run, which is never deleted.
-        pinned, abandoned: Its flags, as they were when the run was listed.
+        commit: None unless jaxckpt committed the save in this run. Only those are ever deleted.
+        pinned, abandoned: The save's flags when the run was listed.
     """
 
     folder: Location
@@ -67,7 +67,7 @@ class Save(abc.ABC):
 
     @abc.abstractmethod
     def source(self, fields: Collection[str] = FIELDS) -> Source:
-        """Returns those fields of a state, as a dict; or the tree of a single save."""
+        """Opens these fields of a saved state, or the tree that `jaxckpt.save` wrote."""
 
     @abc.abstractmethod
     def filled_fields(self) -> set[str]:

@@ -1,4 +1,4 @@
-"""What a user can decide about one save of a run: to pin it, delete it, or roll back to it."""
+"""What a user can do to one save of a run: pin it, unpin it, delete it, or roll back to it."""
 
 import contextlib
 
@@ -22,7 +22,7 @@ def pin(run: Run, which: object, keep: Keep | None = None) -> Save:
 
 
 def unpin(run: Run, which: object, keep: Keep | None = None) -> Save:
-    """A number means its newest pinned save, since a later save of that number has no pin."""
+    """Unpins a save. A number picks the newest pinned save of that number, if there is one."""
     number = whole_number(which)
     pinned = [save for save in run.saves() if save.pinned and save.number() == number]
     save = pinned[-1] if pinned else run.chosen(which, keep)
@@ -46,9 +46,10 @@ def delete(run: Run, which: object, keep: Keep | None = None) -> Save:
 
 
 def roll_back(run: Run, target: str) -> list[Save]:
-    """Abandons the saves that were committed after the one in the folder `target`. Returns them.
+    """Abandons the saves committed after the save in the folder `target`, and returns them.
 
-    If the target was itself abandoned, it counts again, and so do the saves that it descends from.
+    If the target was itself abandoned, it is revived, together with the saves that it descends
+    from.
     """
     saves = run.saves()
     paths = [save.folder.path for save in saves]

@@ -1,4 +1,4 @@
-"""A full check of a path, in parts, so that the command can show progress."""
+"""Verifies a path in separate checks, so that the command can show its progress."""
 
 import dataclasses
 import functools

@@ -7,11 +7,11 @@ marker file stands beside it, named for the folder and for the process at work. 
     no manifest, marker   unfinished: ignored, and removed once its writer is dead
     neither               damaged or half copied: reported, and never removed
 
-A user's decision about a committed folder is another empty file beside it, called a flag:
-`<folder>.pinned` or `<folder>.abandoned`. `<folder>.revived` cancels the second, even in a copy of
-the run that a sync has not removed that one from.
+A pin or a rollback is recorded in another empty file beside the folder, called a flag:
+`<folder>.pinned` or `<folder>.abandoned`. `<folder>.revived` cancels `.abandoned`, even in a copy
+of the run where a drive sync has not deleted that file.
 
-None of this needs a folder rename, a link or a lock.
+`drafts` writes new folders. None of this needs a folder rename, a link or a lock.
 """
 
 import contextlib
@@ -38,18 +38,18 @@ Flag: TypeAlias = Literal["pinned", "abandoned", "revived"]
 _FLAG = re.compile(rf"{_NAME}\.(pinned|abandoned|revived)", re.ASCII)
 
 PREDICTIONS = ".predictions"
-"""How the name ends of a folder whose commits are predictions, not saves."""
+"""The suffix of a folder whose commits are predictions, and not saves."""
 
 _markers_in_use: "weakref.WeakValueDictionary[str, Marker]" = weakref.WeakValueDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
 class Commit:
-    """A folder that jaxckpt named. The name outlives a damaged manifest.
+    """A folder that jaxckpt named. The name gives these facts even if the manifest is damaged.
 
     Attributes:
-        unit: What `number` counts: `step`, `epoch`, `save` for neither, `tree` outside a run.
-        order: Its place among the commits of its parent folder.
+        unit: What `number` counts: `step`, `epoch`, `save` for neither, or `tree` outside a run.
+        order: The folder's position among the commits in its parent folder.
     """
 
     folder: Location
@@ -98,7 +98,7 @@ def commits(root: Location) -> list[Commit]:
 def commits_among(
     root: Location, names: Collection[str], known: Mapping[str, Commit]
 ) -> dict[str, Commit]:
-    """As `commits`, by name and from a listing. Those of an earlier result are not parsed again."""
+    """Like `commits`, for a listing that is at hand. Names in `known` are not parsed again."""
     unfinished = {marker.folder.name for marker in _markers_among(root, names)}
     found = {
         name: commit
@@ -130,7 +130,7 @@ def prediction_roots(run: Location) -> Iterator[Location]:
 def delete(commit: Commit) -> bool:
     """Removes a committed folder, and returns whether it did.
 
-    A pinned folder stays, and so does a link to one kept elsewhere, which is the user's.
+    It leaves a pinned folder, and a link that the user made to a save kept elsewhere.
     """
     if commit.folder.is_link():
         return False
@@ -175,7 +175,7 @@ def erase(folder: Location) -> None:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Marker:
-    """The file that says who is at work on a folder. A process id of 0 means that nobody is."""
+    """The file that names the process which is working on a folder. Process id 0 means none."""
 
     folder: Location
     machine: str
@@ -186,32 +186,32 @@ class Marker:
         return self.folder.parent / f"{self.folder.name}.unfinished-{self.machine}-{self.pid}"
 
     def is_held(self) -> bool:
-        """Whether this very object was made by `mark`, and nothing has taken its place."""
+        """Whether this process still owns the marker: no other writer has taken the folder over."""
         return _markers_in_use.get(self.file.name) is self and self.file.exists()
 
-    def let_go(self) -> None:
+    def disown(self) -> None:
         if _markers_in_use.get(self.file.name) is self:
             del _markers_in_use[self.file.name]
 
     def remove(self) -> None:
-        """Leaves alone a file that another `mark` in this process has claimed since."""
+        """Removes the file, unless a later `mark` in this process has claimed it."""
         if _markers_in_use.get(self.file.name, self) is self:
             self.file.remove()
             _markers_in_use.pop(self.file.name, None)
 
-    def remove_if_settled(self) -> None:
-        """If remains could not be erased, their marker has to stay, for `sweep` to find."""
+    def remove_unless_needed(self) -> None:
+        """Removes the marker, unless an unfinished folder remains for `sweep` to find by it."""
         if (self.folder / manifest.NAME).exists() or not self.folder.is_listed():
             self.remove()
 
     def release(self) -> None:
         """Ends this process's work on the folder, and removes the marker if that is safe."""
-        self.let_go()
+        self.disown()
         with contextlib.suppress(OSError):
-            self.remove_if_settled()
+            self.remove_unless_needed()
 
     def is_running_elsewhere(self) -> bool:
-        """Whether another process on this machine has it."""
+        """Whether the marker names another live process on this machine."""
         if self.machine != _machine() or self.pid in (0, os.getpid()):
             return False
         return processes.is_running(self.pid)
@@ -235,7 +235,7 @@ def mark(folder: Location, *, ownerless: bool = False) -> Marker:
         marker.file.touch()
         folder.parent.sync()
     except BaseException:
-        # The error's traceback keeps the object, and a notebook keeps the error.
+        # A notebook keeps the error's traceback, and with it this object, alive.
         marker.release()
         raise
     return marker
@@ -263,7 +263,7 @@ def _markers_among(root: Location, names: Collection[str]) -> list[Marker]:
 
 
 def sweep(root: Location, only: Collection[Location] | None = None) -> None:
-    """Removes what dead writers left in `root`. What cannot be removed stays, and does no harm."""
+    """Removes the unfinished folders of dead writers. Any that cannot be removed do no harm."""
     found = markers(root)
     for marker in found:
         record = marker.folder / manifest.NAME
@@ -273,7 +273,7 @@ def sweep(root: Location, only: Collection[Location] | None = None) -> None:
             if all(other.is_abandoned() for other in found if other.folder == marker.folder):
                 if not record.exists():
                     erase(marker.folder)
-                marker.remove_if_settled()
+                marker.remove_unless_needed()
 
 
 def _machine() -> str:

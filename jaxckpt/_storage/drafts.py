@@ -80,12 +80,12 @@ class Draft:
         with contextlib.suppress(OSError):
             if self.marker.is_held():
                 commit.erase(self.commit.folder)
-                self.marker.remove_if_settled()
+                self.marker.remove_unless_needed()
         self.abandon()
 
     def abandon(self) -> None:
         """Leaves the draft as it is, for the next sweep to remove."""
-        self.marker.let_go()
+        self.marker.disown()
 
 
 def _markers_of(unfinished: Commit) -> list[Marker]:

@@ -30,7 +30,7 @@ _WRITE_BUFFER = 1 << 20
 
 @dataclasses.dataclass(frozen=True)
 class Location:
-    """An absolute path, or as a `Remote` a URL. Its operations raise `OSError` with that path."""
+    """An absolute local path, or as a `Remote` a URL. An `OSError` always names the path."""
 
     path: str
     is_local: ClassVar[bool] = True
@@ -50,7 +50,7 @@ class Location:
         return Location(os.path.dirname(self.path))
 
     def resolved(self) -> "Location":
-        """Returns the one spelling that all paths to this place share."""
+        """Returns the canonical path, with links resolved."""
         return Location(os.path.realpath(self.path))
 
     def is_within(self, folder: "Location") -> bool:
@@ -127,14 +127,14 @@ class Location:
         return Reader(self)
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> bool:
-        """As `Reader.read_into`, for bytes whose checksum would show a change of file."""
+        """Like `Reader.read_into`, but opens the file anew. For data that a checksum covers."""
         return self.open().read_into(offset, buffers)
 
     def put(self, fill: Callable[[Callable[[Buffer], None]], _T], size: int = 0) -> _T:
-        """Like `create`, for a `fill` that can be run again if the first attempt fails.
+        """Creates a file with what `fill` writes, and syncs it. A retry runs `fill` again.
 
         Args:
-            size: About how much it writes. A large file may bypass the page cache.
+            size: About how many bytes it writes. A large file may bypass the page cache.
         """
         with self._new_file() as file, appending.for_size(file, size) as write:
             return fill(write)
@@ -212,9 +212,9 @@ class Location:
 
 
 class Reader:
-    """An open file, which stays the same file if its name is given to another.
+    """An open file. It goes on reading the same data even if the file is replaced.
 
-    It closes when the last array that is still to be read from it is dropped.
+    It is closed when the last array that could still be read from it is garbage collected.
     """
 
     def __init__(self, location: Location) -> None:
@@ -245,7 +245,7 @@ class Reader:
 
 
 def _leads_nowhere(error: OSError) -> bool:
-    """A loop of links is as good as a broken link."""
+    """Whether the error means that the path does not exist. A loop of links counts as that."""
     return isinstance(error, ABSENT) or error.errno == errno.ELOOP
 
 

@@ -27,7 +27,7 @@ _VERSION_FIELDS = ("size", "ETag", "etag", "generation", "mtime", "created")
 
 @dataclasses.dataclass(frozen=True)
 class Remote(Location):
-    """A URL. On an object store a folder is there for as long as it has files."""
+    """A URL. On an object store, a folder exists only while it has files."""
 
     file_system: RetryingFileSystem = dataclasses.field(compare=False, repr=False)
     is_local: ClassVar[bool] = False
@@ -244,7 +244,7 @@ def _upload(fill: Callable[[Callable[[Buffer], None]], _T], fs: Any, path: str) 
 
 
 class _RemoteReader(Reader):
-    """No store keeps a replaced file for its readers, so each read checks that it is the same."""
+    """An object store keeps no replaced file for its readers, so each read checks the version."""
 
     location: Remote
 

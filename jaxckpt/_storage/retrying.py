@@ -1,4 +1,4 @@
-"""The fsspec file system behind a URL: connecting to it, trying again, and wording its errors."""
+"""The fsspec file system behind a URL, with retries and with errors that name the path."""
 
 import dataclasses
 import errno
@@ -19,13 +19,15 @@ _OBJECT_STORES = ("s3", "gs", "az", "abfs", "abfss")
 _WAITS = (0.5, 1, 2, 4, 8, 16)
 # The clients retry by themselves, so one of our attempts may take this long too.
 _PATIENCE_SECONDS = 30
-_LASTING = (FileNotFoundError, NotADirectoryError, IsADirectoryError, FileExistsError)
-_CODES = dict(zip(_LASTING, (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST), strict=True))
+_PERMANENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError, FileExistsError)
+_CODES = dict(
+    zip(_PERMANENT, (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST), strict=True)
+)
 
 
 @dataclasses.dataclass(eq=False)
 class RetryingFileSystem:
-    """It connects when it is first used."""
+    """An fsspec file system that connects lazily and retries transient errors."""
 
     protocol: str
     url: str
@@ -79,7 +81,7 @@ class RetryingFileSystem:
             fs.rmdir(path)
 
     def call(self, url: str, action: Callable[[Any, str], _T]) -> _T:
-        """Returns `action(fs, path)`, which is run again after an error that may pass."""
+        """Returns `action(fs, path)`, and runs it again after a transient error."""
         started = time.monotonic()
         # Clearing up after a failure must not take as long again for each file.
         is_down = self._gave_up_at is not None and started - self._gave_up_at < _PATIENCE_SECONDS
@@ -91,7 +93,7 @@ class RetryingFileSystem:
                 raise
             except Exception as error:
                 failure = _as_os_error(error, url)
-                if not _may_pass(error, failure):
+                if not _is_transient(error, failure):
                     raise failure from error
                 if (wait := next(waits, None)) is None or (
                     time.monotonic() - started > _PATIENCE_SECONDS
@@ -106,7 +108,7 @@ class RetryingFileSystem:
 
 
 def _as_os_error(error: Exception, url: str) -> OSError:
-    """The clients raise errors of their own, and leave out the path."""
+    """Turns a client library's own error into an `OSError` with a code and the URL."""
     code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), None)
     is_refused = getattr(error, "code", None) in (401, 403) or str(error).startswith("Forbidden")
     if isinstance(error, PermissionError) or is_refused or "Credentials" in type(error).__name__:
@@ -117,9 +119,11 @@ def _as_os_error(error: Exception, url: str) -> OSError:
     return OSError(code or errno.EIO, text, url)
 
 
-def _may_pass(error: Exception, failure: OSError) -> bool:
+def _is_transient(error: Exception, failure: OSError) -> bool:
     is_misuse = isinstance(error, ValueError | TypeError | NotImplementedError)
-    lasting = (errno.EINVAL, errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.ENOTEMPTY)
+    permanent = (errno.EINVAL, errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.ENOTEMPTY)
     return not (
-        is_misuse or isinstance(failure, (*_LASTING, PermissionError)) or failure.errno in lasting
+        is_misuse
+        or isinstance(failure, (*_PERMANENT, PermissionError))
+        or failure.errno in permanent
     )

@@ -1,4 +1,4 @@
-"""Reading and hashing side by side. Both release the GIL."""
+"""Runs reading and hashing in threads, since both release the GIL."""
 
 import collections
 import concurrent.futures
@@ -17,7 +17,7 @@ _sharing = threading.local()
 
 
 def in_threads(jobs: Sequence[Callable[[], _T]]) -> list[_T]:
-    """Runs the jobs, and returns their results in order. A job's own jobs run one by one."""
+    """Runs the jobs in threads, and returns their results in order. Nested calls use one thread."""
     # A pool takes no work once the interpreter has begun to exit.
     if len(jobs) < 2 or getattr(_sharing, "now", False) or not threading.main_thread().is_alive():
         return [job() for job in jobs]
@@ -47,7 +47,7 @@ def in_threads(jobs: Sequence[Callable[[], _T]]) -> list[_T]:
 
 
 def is_worth_dividing(nbytes: int, total: int) -> bool:
-    """Whether this part of the work, done by one thread, would keep the others waiting."""
+    """Whether a job of `nbytes` is so much of the `total` that several threads should share it."""
     return nbytes >= max(2 * _LEAST_SHARE, total // (4 * _THREADS))
 
 

@@ -1,6 +1,7 @@
 """Saves of every released format version keep opening. Never write these samples again."""
 
 import collections
+import pickle
 import shutil
 
 import jax
@@ -65,3 +66,10 @@ def test_version_1_single_save_opens(backend):
 
 def test_version_1_safetensors_export_opens():
     assert_same(jaxckpt.load(DATA / "format-1" / "tree.safetensors"), sample_state().extras)
+
+
+def test_users_pickles_of_released_classes_open():
+    modules = {"State": "state", "Keep": "keep", "SaveInfo": "info"}
+    for name, module in modules.items():
+        pickled = f"cjaxckpt._checkpoint.{module}\n{name}\n.".encode()
+        assert pickle.loads(pickled) is getattr(jaxckpt, name)
