@@ -1,7 +1,9 @@
-"""The shapes, dtypes and shardings that a function would give, found without running it.
+"""Finds the shapes, dtypes and shardings of a function's result without running the function.
 
-The shardings are those of a plain call. Under `jit`, JAX ignores `device_put`, and `zeros_like` no
-longer keeps a sharding. A run that fitted in memory when it began would then not fit on a resume.
+The goal is the shardings that an ordinary call would give, which differ from those under `jit`.
+Under `jit`, JAX ignores `device_put`, and `zeros_like` does not keep its argument's sharding. With
+those shardings, a state that fitted in memory on a fresh start might not fit on a resume. So this
+module inspects the jaxpr to correct both cases.
 """
 
 import itertools
@@ -17,9 +19,9 @@ from jaxckpt._tree.placing import default_sharding
 
 
 def abstract_result(function: Callable[[], Any]) -> Any:
-    """Returns the `State` from `function`, with a `ShapeDtypeStruct` for each computed array.
+    """Returns the result of `function`, with a `ShapeDtypeStruct` for each array that it computes.
 
-    Unlike `jax.eval_shape`, this takes any leaves, and finds their shardings.
+    Unlike `jax.eval_shape`, this accepts leaves of any type, and finds the arrays' shardings.
     """
     roots: list[Node] = []
 
@@ -31,13 +33,13 @@ def abstract_result(function: Callable[[], Any]) -> Any:
     jaxpr, paths = traced.jaxpr.jaxpr, {node: path for path, node in arrays_at(roots[0])}
     computed = dict(zip(filter(_is_computed, paths), map(id, jaxpr.outvars), strict=True))
     shardings = dict(zip(computed, _compiled_shardings(traced), strict=True))
-    placed, filled = _placed_by_device_put(jaxpr), _filled(jaxpr)
+    placed, filled = _placed_by_device_put(jaxpr), _constant_filled(jaxpr)
     shardings |= {node: placed[key] for node, key in computed.items() if key in placed}
     moments = [n for n, key in computed.items() if key in filled and _may_be_moment(paths[n])]
     for node in paths.keys() - computed.keys():
         is_placed = isinstance(node.origin, jax.Array) and node.origin.committed
         shardings[node] = node.origin.sharding if is_placed else None
-    shardings |= _as_their_weights(moments, paths, shardings)
+    shardings |= _shardings_from_weights(moments, paths, shardings)
     values = {node: node.origin for node in paths}
     for node in computed:
         values[node] = jax.ShapeDtypeStruct(
@@ -51,10 +53,13 @@ def _is_computed(node: Array) -> bool:
 
 
 def _compiled_shardings(traced: Any) -> list[Any]:
-    """Returns None for an array on the default device, which then stays free to move."""
+    """Returns the sharding of each output under `jit`.
+
+    An output on the default device gets None, so that it is restored uncommitted.
+    """
     jaxpr = traced.jaxpr.jaxpr
     is_placing = any(e.primitive.name in ("sharding_constraint", "device_put") for e in jaxpr.eqns)
-    # Compiling takes time and memory, and with one device it could only find a memory kind.
+    # Compiling is expensive. With one device, all it could reveal is an explicit memory kind.
     if not jaxpr.outvars or (jax.device_count() == 1 and not is_placing):
         return [None] * len(jaxpr.outvars)
     default = default_sharding()
@@ -62,9 +67,9 @@ def _compiled_shardings(traced: Any) -> list[Any]:
 
 
 def _placed_by_device_put(jaxpr: Any) -> dict[int, Any]:
-    """Returns, by the id of each variable, the sharding that it has from a `device_put`.
+    """Returns the sharding that `device_put` gives to each variable of the jaxpr, by variable id.
 
-    The result of an operation inherits that of an operand with the same shape.
+    The result of a later operation inherits the sharding of an operand with the same shape.
     """
     placed: dict[int, Any] = {}
     for equation in jaxpr.eqns:
@@ -82,8 +87,8 @@ def _placed_by_device_put(jaxpr: Any) -> dict[int, Any]:
     return placed
 
 
-def _filled(jaxpr: Any) -> set[int]:
-    """Returns the ids of the variables that are one constant everywhere, as from `zeros_like`."""
+def _constant_filled(jaxpr: Any) -> set[int]:
+    """Returns the ids of the variables that are a broadcast scalar, such as `zeros_like(x)`."""
     return {
         id(equation.outvars[0])
         for equation in jaxpr.eqns
@@ -92,17 +97,22 @@ def _filled(jaxpr: Any) -> set[int]:
 
 
 def _may_be_moment(path: Path) -> bool:
+    """Whether the array at this path of a `State` could be part of an optimizer's state."""
     return path[:1] != ("params",) or "opt_state" in path
 
 
-def _as_their_weights(
+def _shardings_from_weights(
     moments: list[Array], paths: Mapping[Array, Path], shardings: Mapping[Array, Any]
 ) -> dict[Array, Any]:
-    """Gives each moment the sharding of the array of its shape whose path ends most alike."""
+    """Returns for each optimizer moment the sharding of the weight that it belongs to.
+
+    That weight is the array with the same shape whose path shares the longest suffix with the
+    moment's.
+    """
     by_ending: dict[tuple[Path, tuple[int, ...]], list[Array]] = {}
     is_moment = set(moments).__contains__
     for node in itertools.filterfalse(is_moment, paths):
-        # A lone array in `params` has no name of its own, so any path ends like it.
+        # If `params` is a single array, it has no key to match, so it gets the empty suffix too.
         last = len(paths[node]) + (paths[node] == ("params",))
         for start in range(last):
             by_ending.setdefault((paths[node][start:], node.shape), []).append(node)

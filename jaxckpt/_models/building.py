@@ -1,4 +1,8 @@
-"""Puts a fitted tree together: as a copy of its template, or within the template's live objects."""
+"""Builds the result of a restore, with NNX objects, `jax.Ref`s and stateful objects.
+
+Such a mutable object in the template is either copied or updated in place. One that is updated in
+place is called *live*.
+"""
 
 import copy
 import dataclasses
@@ -17,6 +21,7 @@ from jaxckpt._models.flattening import AbstractRef, Identity
 from jaxckpt._tree import containers
 from jaxckpt._tree.assemble import Placed
 from jaxckpt._tree.nodes import Array, Branch, Constant, Node
+from jaxckpt._typing import PyTree
 
 _LOG = logging.getLogger("jaxckpt")
 _Undo = Callable[[], object]
@@ -24,12 +29,15 @@ _Undo = Callable[[], object]
 
 @dataclasses.dataclass
 class Builder:
-    """Builds one tree. Changes to live objects are only noted, until `apply` makes them all.
+    """Builds one tree from fitted nodes.
+
+    `build` does not modify live objects. It queues their updates, `apply` makes them, and `undo`
+    reverts them. That lets a restore change either all objects or none.
 
     Attributes:
-        label: How errors name what was read.
-        shared: The node with the values of each shared object, as `Fitting` found them. By
-            default, an object has the values of its first place.
+        label: The name of the source in error messages.
+        shared: `Fitting.shared`: the node that holds the values of each shared object. An object
+            that is not listed takes the values at its first path.
     """
 
     label: str = ""
@@ -39,7 +47,8 @@ class Builder:
     _changes: list[Callable[[], None]] = dataclasses.field(default_factory=list)
     _undos: list[_Undo] = dataclasses.field(default_factory=list)
 
-    def build(self, root: Node, placed: Placed) -> Any:
+    def build(self, root: Node, placed: Placed) -> PyTree:
+        """Returns the tree that `root` describes, given the final value of each array."""
         self._placed = placed
         try:
             return self._value(root)
@@ -53,7 +62,7 @@ class Builder:
                 change()
 
     def undo(self) -> None:
-        """Puts every live object back as it was, even if one of them refuses."""
+        """Reverts the updates that `apply` made. If one fails, the others are still reverted."""
         failures = []
         while self._undos:
             try:
@@ -81,8 +90,9 @@ class Builder:
         return {key: self._value(child) for key, child in node.children.items()}
 
     def _new(self, node: Branch) -> Any:
+        """Returns a new object for `node`, leaving the template's object unchanged."""
         if node.role == "graph":
-            # It is made before its children, one of which may refer back to it.
+            # Register the module before building its children, which may refer back to it.
             result = self._built[node.identity] = nnx.shallow_copy(node.origin)
             nnx.set_attributes(result, self._children(node))
             return result
@@ -97,10 +107,11 @@ class Builder:
         return AbstractRef(value) if isinstance(value, jax.ShapeDtypeStruct) else jax.new_ref(value)
 
     def _update(self, node: Branch) -> Any:
+        """Queues the update of a live object, and returns that object."""
         target = self._built[node.identity] = node.origin
         if node.role == "stateful":
             state = self._state(node.children["value"], tensors=True)
-            # These are the likeliest to fail, so they go before anything else has changed.
+            # A user's `set_state` is the most likely update to fail, so it runs first.
             self._changes.insert(0, functools.partial(self._set_state, node, state))
             return target
         children = self._children(node)
@@ -113,7 +124,11 @@ class Builder:
         return target
 
     def _state(self, node: Node, *, tensors: bool) -> Any:
-        """Returns a stateful object's state, with NumPy's arrays as such whatever the device."""
+        """Builds the state of a stateful object.
+
+        NumPy arrays in the state stay writable NumPy arrays, whatever `device=` says. With
+        `tensors`, stored PyTorch tensors become tensors again.
+        """
         if isinstance(node, Array) and node.kind == "numpy":
             return np.require(self._placed[node], requirements="W")
         if not isinstance(node, Branch):

@@ -1,4 +1,4 @@
-"""Takes apart a user's tree, with its models, references and stateful objects."""
+"""Turns a user's tree into nodes, including its NNX objects, `jax.Ref`s and stateful objects."""
 
 import abc
 import dataclasses
@@ -15,9 +15,10 @@ from jaxckpt._errors import CheckpointError, warn
 from jaxckpt._models import equinox, nnx, stateful
 from jaxckpt._tree.flatten import Flattener
 from jaxckpt._tree.nodes import NONE, Array, Branch, BranchKind, Constant, Node, Path, path_name
+from jaxckpt._typing import PyTree
 
-_ELSEWHERE = Branch("none", {})
-"""Stands for an object that is stored at another of its places."""
+_ALREADY_STORED = Branch("none", {})
+"""Marks a shared object that has already been stored at an earlier path."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,8 +26,8 @@ class FlattenedTree:
     """A tree that is about to be saved.
 
     Attributes:
-        root: Its nodes, which hold no reference to it.
-        live: The array that each node stands for.
+        root: The tree's nodes. They hold no reference to the tree.
+        live: The user's array for each `Array` node.
         states: The path and the state of each stateful object.
     """
 
@@ -36,12 +37,13 @@ class FlattenedTree:
 
 
 class Identity(NamedTuple):
-    """What all the places of one object in a template have in common.
+    """Identifies a mutable object in a template, which may appear at several paths.
 
     Attributes:
-        scope: None for a live object, which is updated in place. Any other is copied, once for
-            each scope. A module that the template has twice, as in `{"student": model, "teacher":
-            model}`, stands for two modules, so the second gets a scope of its own.
+        scope: None if the object is updated in place. Otherwise the object is copied, once for each
+            scope. A template such as `{"student": model, "teacher": model}` then describes two
+            separate modules, so the second occurrence gets a new scope.
+        address: The `id` of the object.
     """
 
     scope: int | None
@@ -49,35 +51,44 @@ class Identity(NamedTuple):
 
 
 class AbstractRef:
-    """Stands for a `jax.Ref` in an abstract template."""
+    """Replaces a `jax.Ref` in a template that has shapes but no values."""
 
     def __init__(self, shape: jax.ShapeDtypeStruct) -> None:
         self.shape = shape
 
 
-def flatten_for_saving(tree: Any, where: str) -> FlattenedTree:
-    """Takes the state of each stateful object, and leaves out what a module has twice.
+def flatten_for_saving(tree: PyTree, where: str) -> FlattenedTree:
+    """Flattens a tree in order to save it.
 
-    Raises:
-        CheckpointError: Naming the leaves that cannot be stored.
-    """
-    walk = _SavingFlattener(where, saving=True)
-    root = walk.visit(tree, (), 0)
-    walk.check_storable()
-    return FlattenedTree(root, walk.live, walk.states)
-
-
-def flatten_template(tree: Any, where: str, *, in_place: bool = False) -> Node:
-    """Returns the nodes of a template, each with its `origin`. Nothing is refused.
+    A stateful object is replaced by its current state. An object that an NNX module holds at
+    several paths is kept at the first path only.
 
     Args:
-        in_place: Whether its live objects are going to be updated, rather than copied.
+        tree: The tree.
+        where: The name of the destination in error messages.
+
+    Raises:
+        CheckpointError: If any leaves cannot be stored. The message lists them.
+    """
+    flattener = _SavingFlattener(where, saving=True)
+    root = flattener.visit(tree, (), 0)
+    flattener.check_storable()
+    return FlattenedTree(root, flattener.live, flattener.states)
+
+
+def flatten_template(tree: PyTree, where: str, *, in_place: bool = False) -> Node:
+    """Returns the nodes of a template, each with its `origin`. Leaves of any type are accepted.
+
+    Args:
+        tree: The template.
+        where: The name of the template in error messages.
+        in_place: Whether the template's mutable objects will be updated, rather than copied.
     """
     return _TemplateFlattener(where, saving=False, in_place=in_place).visit(tree, (), 0)
 
 
 def places_of_shared(node: Node, path: Path = ()) -> Iterator[tuple[Hashable, Path]]:
-    """Yields the identity and the path of each place of an object that a template may share."""
+    """Yields the identity and the path of every occurrence of a mutable object in a template."""
     if isinstance(node, Branch):
         if node.identity is not None:
             yield node.identity, path
@@ -85,8 +96,8 @@ def places_of_shared(node: Node, path: Path = ()) -> Iterator[tuple[Hashable, Pa
             yield from places_of_shared(child, (*path, key))
 
 
-def _strings(value: Any, saving: bool) -> Branch | None:
-    """Returns an empty node for an object array of strings, such as class names. Else None."""
+def _object_array_node(value: Any, saving: bool) -> Branch | None:
+    """Returns a childless node for an object array of plain values, or None for anything else."""
     if not isinstance(value, np.ndarray) or value.dtype.kind not in "OT":
         return None
     if not all(isinstance(item, str | bytes | int | float | None) for item in value.flat):
@@ -107,7 +118,7 @@ def _holds_arrays(function: Any) -> bool:
 
 
 class _ModelFlattener(Flattener, abc.ABC):
-    """What saving and templates have in common."""
+    """Recognises each kind of mutable object, and calls the subclass's method for that kind."""
 
     def container(self, value: Any, kind: BranchKind, path: Path, depth: int) -> Node:
         if kind == "object" and nnx.is_graph_node(value):
@@ -123,9 +134,10 @@ class _ModelFlattener(Flattener, abc.ABC):
             return self.variable(value, nnx.plain_variable(value), path, depth)
         if jax_versions.is_ref(value) or isinstance(value, AbstractRef):
             return self.ref(value, path, depth)
-        if (strings := _strings(value, self.saving)) is not None:
-            strings.children.update(self.children(enumerate(value.flat), "list", path, depth))
-            return strings
+        object_array = _object_array_node(value, self.saving)
+        if object_array is not None:
+            object_array.children.update(self.children(enumerate(value.flat), "list", path, depth))
+            return object_array
         if stateful.accessors(value) is not None:
             return self.stateful_object(value, path, depth)
         return self.unknown(value, path, depth, reason)
@@ -151,10 +163,14 @@ class _ModelFlattener(Flattener, abc.ABC):
 
 @dataclasses.dataclass
 class _SavingFlattener(_ModelFlattener):
-    """Stores a module as `nnx.state` has it: a shared object at the first of its places only.
+    """Flattens a tree to save it. Like `nnx.state`, it keeps a shared object at its first path.
 
     Attributes:
-        seen: Within an NNX graph, the ids of its objects so far. Outside one, None.
+        states: The path and the state of each stateful object visited so far.
+        seen: Inside an NNX graph, the ids of the objects visited so far. Outside one, None.
+        within_class: Whether the current value is inside a pytree class or an NNX module, where
+            functions are skipped instead of being an error.
+        within_state: Whether the current value is inside the state of a stateful object.
     """
 
     states: list[tuple[Path, Node]] = dataclasses.field(default_factory=list)
@@ -171,8 +187,10 @@ class _SavingFlattener(_ModelFlattener):
             items = sorted(items, key=lambda item: (type(item[0]).__name__, item[0]))
         children = super().children(items, kind, path, depth)
         if kind in ("list", "tuple", "namedtuple"):
-            return {key: NONE if node is _ELSEWHERE else node for key, node in children.items()}
-        return {key: node for key, node in children.items() if node is not _ELSEWHERE}
+            return {
+                key: NONE if node is _ALREADY_STORED else node for key, node in children.items()
+            }
+        return {key: node for key, node in children.items() if node is not _ALREADY_STORED}
 
     def plain_container(self, value: Any, kind: BranchKind, path: Path, depth: int) -> Node:
         outer = self.within_class
@@ -183,7 +201,7 @@ class _SavingFlattener(_ModelFlattener):
 
     def graph_node(self, value: Any, path: Path, depth: int) -> Node:
         if self._is_repeated(value):
-            return _ELSEWHERE
+            return _ALREADY_STORED
         outer = self.seen, self.within_class
         self.seen, self.within_class = self.seen or {id(value)}, True
         node = Branch("object", self.children(nnx.attributes(value), "object", path, depth))
@@ -192,7 +210,7 @@ class _SavingFlattener(_ModelFlattener):
 
     def variable(self, value: Any, pytree: Any, path: Path, depth: int) -> Node:
         if self._is_repeated(value):
-            return _ELSEWHERE
+            return _ALREADY_STORED
         return self.plain_container(pytree, "variable", path, depth)
 
     def _is_repeated(self, value: Any) -> bool:
@@ -228,7 +246,7 @@ class _SavingFlattener(_ModelFlattener):
             if _holds_arrays(value):
                 warn(
                     f"{path_name(path)} is not saved to {self.where}, because it is a callable and "
-                    f"no pytree. The arrays in this {type(value).__name__} will come from the "
+                    f"not a pytree. The arrays in this {type(value).__name__} will come from the "
                     "template. To save them, make it a pytree, such as a jax.tree_util.Partial."
                 )
             return NONE
@@ -237,12 +255,19 @@ class _SavingFlattener(_ModelFlattener):
 
 @dataclasses.dataclass
 class _TemplateFlattener(_ModelFlattener):
-    """Shows a shared object at each of its places, with the same `identity`.
+    """Flattens a template. A shared object gets a node at each path, all with the same `identity`.
+
+    A *root* is an NNX object or a `jax.Ref` that is not inside another one.
 
     Attributes:
-        ancestors: The ids of the graph nodes that the walk is inside.
-        roots: The ids of the outermost graph nodes and variables so far.
-        within_plain_state: Whether it is inside an `nnx.State` that belongs to no module.
+        in_place: Whether mutable objects will be updated, rather than copied.
+        scope: The `Identity.scope` of the objects inside the current root.
+        ancestors: The ids of the NNX graph nodes that contain the current value.
+        roots: The ids of the roots that will be copied, among those visited so far.
+        within_root: Whether the current value is inside a root.
+        within_plain_state: Whether the current value is inside an `nnx.State` that is not part of a
+            module. Variables there are always copied, and never shared.
+        scopes: The scopes that have not been used yet.
     """
 
     in_place: bool = False
@@ -294,6 +319,7 @@ class _TemplateFlattener(_ModelFlattener):
         return Constant(value, _is_code(value))
 
     def _with_identity(self, value: Any, make: Callable[[], Branch]) -> Node:
+        """Returns `make()` with an identity. A root with abstract values is never live."""
         if self.within_plain_state:
             return make()
         if self.within_root:
@@ -309,7 +335,7 @@ class _TemplateFlattener(_ModelFlattener):
 
 
 def _contents(ref: Any) -> Any:
-    """Returns a template for a reference's value, without copying that."""
+    """Returns a template for the value of a `jax.Ref`, without copying the value."""
     if isinstance(ref, AbstractRef):
         return ref.shape
     if isinstance(ref, jax.core.Tracer):

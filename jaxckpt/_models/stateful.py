@@ -1,7 +1,7 @@
-"""Objects that hand over their state through a pair of methods: iterators, generators, loaders.
+"""Stateful objects, such as data iterators and random generators, which get and set their state.
 
-Each process has its own. A save from several processes stores a dict with the one key
-`EACH_PROCESS`, which holds a list of their states.
+Each process has its own such objects. A multi-process job stores a dict with the single key
+`EACH_PROCESS`, whose value is the list of the processes' states.
 """
 
 import dataclasses
@@ -16,7 +16,7 @@ from jaxckpt._tree.nodes import Branch, Node
 
 EACH_PROCESS = "state_of_each_process"
 TENSOR = "torch_tensor"
-"""The one key of a dict that stands for a PyTorch tensor within such a state."""
+"""A PyTorch tensor inside a state is stored as the dict `{TENSOR: array}`."""
 
 _METHODS = (
     ("get_state", "set_state"),
@@ -27,12 +27,14 @@ _METHODS = (
 
 @dataclasses.dataclass(frozen=True)
 class Accessors:
+    """The functions that get and set one object's state."""
+
     get: Callable[[], Any]
     set: Callable[[Any], Any]
 
 
 def accessors(value: Any) -> Accessors | None:
-    """Returns the functions that read and set an object's state, or None if it has none."""
+    """Returns the functions that get and set an object's state, or None if it is not stateful."""
     if isinstance(value, np.random.Generator):
         value = value.bit_generator
     if isinstance(value, np.random.BitGenerator):
@@ -58,6 +60,7 @@ def is_tensor(value: Any) -> bool:
 
 
 def tensor_as_data(tensor: Any) -> dict[str, Any]:
+    """Returns the dict that is stored for a PyTorch tensor."""
     import torch
 
     tensor = tensor.detach().cpu()
@@ -67,6 +70,7 @@ def tensor_as_data(tensor: Any) -> dict[str, Any]:
 
 
 def tensor_from_data(values: Any) -> Any:
+    """Returns a PyTorch tensor that shares memory with the NumPy array `values`."""
     import torch
 
     if values.dtype == jax.numpy.bfloat16:
@@ -75,7 +79,7 @@ def tensor_from_data(values: Any) -> Any:
 
 
 def of_each_process(states: Sequence[Node]) -> dict[Any, Node]:
-    """Returns the children of the dict that is stored for the states of all processes."""
+    """Returns the children of the dict that stores the states of all processes."""
     return {EACH_PROCESS: Branch("list", dict(enumerate(states)))}
 
 
@@ -89,11 +93,13 @@ def states_in(node: Node) -> list[Node] | None:
 
 
 def own_states(node: Node) -> Node:
-    """Returns a stored tree with this process's own states, if as many processes saved it."""
+    """Replaces each list of all processes' states in a stored tree with this process's state.
+
+    A list stays as it is if it was saved by a different number of processes.
+    """
     if jax.process_count() == 1 or not isinstance(node, Branch):
         return node
     states = states_in(node)
     if states is not None:
         return states[jax.process_index()] if len(states) == jax.process_count() else node
-    children = {key: own_states(child) for key, child in node.children.items()}
-    return dataclasses.replace(node, children=children)
+    return node.map_children(own_states)

@@ -1,4 +1,4 @@
-"""Turns nodes and their data into a live tree."""
+"""Builds the user's tree from nodes and their data: casts, places and wraps the arrays."""
 
 import collections
 import functools
@@ -9,24 +9,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.layout import Format
+from jax.sharding import Sharding
 
 from jaxckpt._errors import columns, count, warn
 from jaxckpt._tree import containers
 from jaxckpt._tree.dtypes import HostArray, converted
 from jaxckpt._tree.nodes import Array, Constant, Node, arrays, leaves, path_name
-from jaxckpt._tree.placing import Placing, is_divided
+from jaxckpt._tree.placing import Placing, is_multi_device
 from jaxckpt._tree.shards import Shards, box_of, view, whole_box
 from jaxckpt._tree.transfer import put_on_devices
+from jaxckpt._typing import PyTree
 
-_Owned = dict[Array, HostArray | Shards]
-
-
+_HostData: TypeAlias = dict[Array, HostArray | Shards]
 Placed: TypeAlias = Mapping[Array, Any]
-"""The finished value of each array."""
+"""The final value of each array, after casting and placing."""
 
 
-def build(node: Node, placed: Placed) -> Any:
-    """Returns new containers around the arrays."""
+def build(node: Node, placed: Placed) -> PyTree:
+    """Builds a plain pytree. `_models.building.Builder` also handles NNX and stateful objects."""
     if isinstance(node, Array):
         return placed[node]
     if isinstance(node, Constant):
@@ -37,70 +37,80 @@ def build(node: Node, placed: Placed) -> Any:
 
 def assemble(
     root: Node,
-    data: _Owned,
+    data: _HostData,
     placing: Placing | None = None,
-    build: Callable[[Node, Placed], Any] = build,
-) -> Any:
+    build: Callable[[Node, Placed], PyTree] = build,
+) -> PyTree:
     """Returns the tree that `root` describes.
 
     Args:
         root: Stored nodes, or the result of fitting them to a template.
-        data: The values of its arrays, or of `placing.boxes()`. They move into the result.
-        placing: By default, each array is of its own kind, and goes where its `origin` is.
-        build: Puts the tree together, once the arrays are in their places.
+        data: The data of each array, or only the shards that `placing.boxes()` lists. This dict is
+            emptied, so that host memory is freed as the arrays move to devices.
+        placing: Where the arrays go. By default, each array keeps its kind, and a JAX array gets
+            the sharding of its node's `origin`.
+        build: Builds the containers around the placed arrays.
     """
     placing = placing or Placing.of(root, {})
     _cast(root, data, placing.targets)
-    # The caller asked for these transfers, so a guard against accidental ones does not apply.
+    # These transfers are intended, so the user's guard against accidental ones must not fire.
     with jax.transfer_guard("allow"):
         return build(root, _place(arrays(root), data, placing))
 
 
-def _cast(root: Node, data: _Owned, targets: Mapping[Array, Array]) -> None:
-    lost: collections.Counter[Node] = collections.Counter()
+def _cast(root: Node, data: _HostData, targets: Mapping[Array, Array]) -> None:
+    """Casts `data` in place to the targets' dtypes, and warns if that changes any values."""
+    changed_values: collections.Counter[Node] = collections.Counter()
 
     def cast(node: Array, values: HostArray) -> HostArray:
         result, changed = converted(values, targets[node].stored_dtype)
-        lost[node] += changed
+        changed_values[node] += changed
         return result
 
     for node, target in targets.items():
         if node in data and node.kind != "key" and target.dtype != node.dtype:
             value, change = data[node], functools.partial(cast, node)
             data[node] = value.map(change) if isinstance(value, Shards) else change(value)
-    if lost.total():
+    if changed_values.total():
         rows = [
-            (path_name(path), f"{count(lost[node], 'value')}, as {targets[node].dtype}")
+            (path_name(path), f"{count(changed_values[node], 'value')}, as {targets[node].dtype}")
             for path, node in leaves(root)
-            if isinstance(node, Array) and lost[node]
+            if isinstance(node, Array) and changed_values[node]
         ]
         warn(f"The template's dtypes cannot hold all the stored values:\n{columns(rows)}")
 
 
-def _place(nodes: list[Array], data: _Owned, placing: Placing) -> dict[Array, Any]:
+def _place(nodes: list[Array], data: _HostData, placing: Placing) -> dict[Array, Any]:
+    """Returns the final value of each array, and empties `data`."""
     placed: dict[Array, Any] = {}
-    single: dict[Array, Any] = {}
+    devices: dict[Array, Any] = {}
     for node in nodes:
         target, value = placing.targets.get(node, node), data[node]
-        if is_divided(place := placing.places.get(node)):
-            placed[node] = _divided(node, target, value, place)
+        place = placing.places.get(node)
+        if is_multi_device(place):
+            placed[node] = _sharded_array(node, target, value, place)
             continue
         assert not isinstance(value, Shards)
         if node in placing.places:
-            placed[node], single[node] = _typed(node, target, value), place
+            placed[node], devices[node] = _with_jax_type(node, target, value), place
         else:
             placed[node] = value[()] if target.kind == "scalar" else value
-    # So that a value that has been copied is freed at once.
+    # Drop these references, so that each host array is freed as soon as it has been transferred.
     data.clear()
-    put_on_devices(placed, single)
+    put_on_devices(placed, devices)
     for node, layout in placing.layouts.items():
         if placed[node].format.layout != layout:
             placed[node] = jax.device_put(placed[node], Format(layout, placed[node].sharding))
     return placed
 
 
-def _divided(node: Array, target: Array, value: HostArray | Shards, sharding: Any) -> Any:
-    """Unlike `jax.device_put`, this does not gather the value from every process to compare it."""
+def _sharded_array(
+    node: Array, target: Array, value: HostArray | Shards, sharding: Sharding
+) -> Any:
+    """Returns a JAX array with a sharding over several devices, from this process's shards.
+
+    `jax.device_put` would gather the value from every process to check that all agree.
+    """
     whole = whole_box(node.stored_shape)
 
     def part(index: Any) -> HostArray:
@@ -109,20 +119,21 @@ def _divided(node: Array, target: Array, value: HostArray | Shards, sharding: An
 
     dtype = node.stored_dtype if node.kind == "key" else target.stored_dtype
     array = jax.make_array_from_callback(node.stored_shape, sharding, part, dtype)
-    if (typed := _typed(node, target, array)) is array:
+    typed = _with_jax_type(node, target, array)
+    if typed is array:
         return array
     return typed if typed.sharding == sharding else jax.device_put(typed, sharding)
 
 
-def _typed(node: Array, target: Array, value: Any) -> Any:
-    """Gives the value what only JAX's types can say: that it is a key, or weak."""
+def _with_jax_type(node: Array, target: Array, value: Any) -> Any:
+    """Restores what a NumPy dtype cannot express: a PRNG key type or a weak type."""
     if node.kind == "key":
         return jax.random.wrap_key_data(value, impl=node.impl)
     return _weakly_typed(value) if node.weak and target.dtype == node.dtype else value
 
 
 def _weakly_typed(value: HostArray) -> Any:
-    # JAX has no public cast to a weak type, but `full_like` takes the weakness of its model.
+    # JAX has no public cast to a weak type, but `full_like` of a Python scalar has one.
     zero = np.zeros((), value.dtype).item()
     if jnp.result_type(zero) != value.dtype:
         return value

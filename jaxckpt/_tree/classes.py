@@ -1,4 +1,4 @@
-"""Finds the classes that stored trees name, without importing anything that a file asks for."""
+"""Finds the classes that a stored tree names, without importing any module that a file names."""
 
 import collections
 import functools
@@ -12,17 +12,18 @@ def is_namedtuple(cls: object) -> TypeGuard[Any]:
 
 
 def in_package(module: str, package: str) -> bool:
+    """Whether the module named `module` belongs to the top-level package `package`."""
     return module.partition(".")[0] == package
 
 
 def already_imported(module: str, name: str) -> object:
-    """Returns a global of a module that the program has itself imported, or None."""
+    """Returns `module.name` if the program has already imported that module, and otherwise None."""
     return getattr(sys.modules.get(module), "__dict__", {}).get(name)
 
 
 @functools.cache
 def optax_states() -> dict[str, Any]:
-    """Returns optax's namedtuples by name alone, since they move between its private modules."""
+    """Returns optax's namedtuple classes by name. Their modules change between optax versions."""
     import optax  # noqa: F401
 
     return {
@@ -35,17 +36,17 @@ def optax_states() -> dict[str, Any]:
 
 
 def namedtuple_class(module: str, name: str, fields: Sequence[str]) -> Any:
-    """Returns the class that was saved if it is at hand, else one of the same name and fields."""
+    """Returns the saved class if it is imported, or else a new one with its name and fields."""
     in_optax = in_package(module, "optax")
     found = optax_states().get(name) if in_optax else already_imported(module, name)
     if is_namedtuple(found) and found._fields == tuple(fields):
         return found
-    return _stand_in(module, name, tuple(fields))
+    return _new_namedtuple(module, name, tuple(fields))
 
 
 @functools.lru_cache(maxsize=1024)
-def _stand_in(module: str, name: str, fields: tuple[str, ...]) -> Any:
-    # Cached, because JAX takes two classes for two tree structures.
+def _new_namedtuple(module: str, name: str, fields: tuple[str, ...]) -> Any:
+    # The cache makes two loads return the same class, which JAX needs to see equal structures.
     cls = collections.namedtuple("Saved", fields, rename=True, module=module)  # type: ignore[misc]
     cls.__name__ = cls.__qualname__ = name
     return cls
@@ -64,7 +65,7 @@ def nnx_variables() -> dict[str, Any]:
 
 
 def variable_class(module: str, name: str, base: str) -> Any:
-    """Returns the variable class that was saved if it is at hand, else its base in Flax."""
+    """Returns the saved NNX variable class if it is imported, or else its base class in Flax."""
     known = nnx_variables()
     found = already_imported(module, name)
     if isinstance(found, type) and issubclass(found, known["Variable"]):

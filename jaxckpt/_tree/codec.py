@@ -1,4 +1,4 @@
-"""Nodes as JSON data. docs/format.md describes the encoding."""
+"""Encodes nodes as JSON data, and decodes them. docs/format.md specifies the encoding."""
 
 import dataclasses
 import functools
@@ -29,10 +29,11 @@ _NUMBER_TYPE = re.compile(r"(u?int|b?float|complex)\d\w{0,20}")
 
 
 class UnknownTypeError(CheckpointError):
-    """Sound data has a type that the installed libraries lack. This is not damage."""
+    """The data is intact, but has a dtype or key type that the installed libraries lack."""
 
 
 def encode(node: Node) -> dict[str, Any]:
+    """Returns a node and its descendants as JSON data."""
     if isinstance(node, Constant):
         return {"kind": "constant", "value": encode_constant(node.value)}
     data: dict[str, Any] = {"kind": node.kind}
@@ -52,9 +53,15 @@ def encode(node: Node) -> dict[str, Any]:
 
 
 def decode(data: Any, where: object) -> Node:
-    """The inverse of `encode`, for data that was read from `where`. What it returns can be built.
+    """The inverse of `encode`. It validates the data, so the result can always be assembled.
 
-    Raises `ValueError`, `TypeError`, `LookupError` or `AttributeError` on other data.
+    Args:
+        data: The JSON data.
+        where: The file or folder that the data came from, for error messages.
+
+    Raises:
+        UnknownTypeError: If the installed libraries lack one of the dtypes or key types.
+        ValueError, TypeError, LookupError, AttributeError: If the data is malformed.
     """
     try:
         return _decode(data, 0)
@@ -72,12 +79,13 @@ def _decode(data: Any, depth: int) -> Node:
         _check_dtype(data["dtype"])
         shape = checked_shape(data["shape"])
         array = Array(shape, data["dtype"], kind, "weak" in data)
-        return (
-            _stack(array, _decode(data["stands_for"], depth + 1)) if "stands_for" in data else array
-        )
+        if "stands_for" not in data:
+            return array
+        return _decode_stack(array, _decode(data["stands_for"], depth + 1))
     if kind == "constant":
-        if isinstance(value := decode_constant(data["value"]), list | tuple | None):
-            raise ValueError("a constant is no scalar")
+        value = decode_constant(data["value"])
+        if isinstance(value, list | tuple | None):
+            raise ValueError("a constant is not a scalar")
         return Constant(value)
     if kind not in _BRANCH_KINDS or depth > MAX_DEPTH:
         raise ValueError(f"bad node {kind!r} at depth {depth}")
@@ -97,7 +105,8 @@ def _decode(data: Any, depth: int) -> Node:
     return Branch(kind, children, details)
 
 
-def _stack(array: Array, container: Node) -> Array:
+def _decode_stack(array: Array, container: Node) -> Array:
+    """Returns `array` as the stack that replaces `container`, after checking that they agree."""
     scalars = arrays(container)
     is_filled = not scalars or sum(scalar.nbytes for scalar in scalars) == array.nbytes
     has_shapes = len(array.shape) == 1 and not any(s.stored_shape for s in scalars)
@@ -107,7 +116,7 @@ def _stack(array: Array, container: Node) -> Array:
 
 
 def _optional_details(data: Any, size: int) -> dict[str, Any] | None:
-    """Returns the shape of an array of strings, or the shape and flags of a sparse array."""
+    """Returns the `details` of an object array or a sparse array, or None for other containers."""
     details = data.get("details")
     if details is None:
         return None
@@ -132,7 +141,7 @@ def _check_dtype(name: str) -> None:
 
 @functools.cache
 def _key_type(impl: str) -> tuple[str, int]:
-    """Returns the dtype of a generator's keys, and how many words each has."""
+    """Returns the dtype name of a PRNG implementation's keys, and the uint32 words in each key."""
     if not isinstance(impl, str):
         raise TypeError(f"bad generator {impl!r}")
     try:

@@ -1,4 +1,4 @@
-"""Python values as strict JSON, exactly: scalar leaves, dict keys and variable metadata."""
+"""Encodes Python values losslessly as strict JSON: leaves, dict keys and variable metadata."""
 
 import base64
 import operator
@@ -8,10 +8,11 @@ import numpy as np
 
 
 def encode_constant(value: object) -> Any:
-    """Returns `value` as JSON data. Raises `TypeError` if it has no such form."""
+    """Returns `value` as JSON data. Raises `TypeError` if its type is not supported."""
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, str):
+        # For a subclass, such as an enum, `str(value)` may return something else.
         return str.__str__(value)
     if isinstance(value, int | np.integer):
         number = operator.index(value)

@@ -1,4 +1,4 @@
-"""Takes each kind of container apart, and puts it together again."""
+"""Lists the children of each kind of container, and rebuilds containers from children."""
 
 import collections
 import copy
@@ -21,13 +21,13 @@ _BUILT_IN: dict[type, BranchKind] = {
     tuple: "tuple",
     collections.OrderedDict: "ordered",
 }
-# Told by name, so that a program without Flax does not pay for importing it.
+# These are recognised by name, so that a program that does not use Flax never imports it.
 _FLAX: dict[str, BranchKind] = {"FrozenDict": "frozen", "State": "state", "Variable": "variable"}
 _SPARSE_FLAGS = ("indices_sorted", "unique_indices", "_rows_sorted", "_cols_sorted")
 
 
 def is_pytree_node(value: Any) -> bool:
-    """Whether JAX takes `value` for a container. Its flatten function is not called."""
+    """Whether JAX treats `value` as a container. This does not call its flatten function."""
     return not jax.tree_util.all_leaves([value])
 
 
@@ -49,12 +49,12 @@ def container_kind(value: Any) -> BranchKind | None:
 
 
 def _is_flat_map(cls: type) -> bool:
-    # Haiku's immutable dict shows JAX its leaves only, without their keys.
+    # Haiku's immutable dict is a pytree node, but flattening it with JAX would lose its keys.
     return classes.in_package(cls.__module__, "haiku")
 
 
 def children_of(container: Any, kind: BranchKind) -> list[tuple[Hashable, Any]]:
-    """Returns a container's keys and values. Mappings keep their own order, unlike in JAX."""
+    """Returns a container's keys and values. Unlike JAX, this does not sort a mapping's keys."""
     match kind:
         case "none":
             return []
@@ -66,13 +66,14 @@ def children_of(container: Any, kind: BranchKind) -> list[tuple[Hashable, Any]]:
             return list(container.items())
         case "state":
             return list(container.raw_mapping.items())
-    # Every node after the first is a leaf, even the container itself if it is its own child.
+    # Flatten one level only. Counting visits works even if the container is its own child.
     visits = itertools.count()
     keyed = jax.tree.leaves_with_path(container, is_leaf=lambda _: next(visits) > 0)
     return [(_plain_key(key), child) for (key,), child in keyed]
 
 
 def _plain_key(entry: Any) -> Any:
+    """Returns the name, key or index inside one of JAX's path entries, such as `DictKey`."""
     for attribute in ("name", "key", "idx"):
         if hasattr(entry, attribute):
             return getattr(entry, attribute)
@@ -83,7 +84,7 @@ def details_of(container: Any, kind: BranchKind) -> dict[str, Any] | None:
     """Returns, as JSON data, what `build` needs to know of a container besides its children."""
     cls = type(container)
     if kind == "object" and cls.__module__.startswith("jax.experimental.sparse"):
-        # JAX keeps these apart from the leaves, though the values mean nothing without them.
+        # These are static data to JAX, but the leaves cannot be interpreted without them.
         flags = [name for name in _SPARSE_FLAGS if getattr(container, name, False)]
         return {"shape": list(container.shape), "flags": flags}
     if kind not in ("namedtuple", "variable"):
@@ -101,7 +102,10 @@ def details_of(container: Any, kind: BranchKind) -> dict[str, Any] | None:
 
 
 def build(branch: Branch, children: dict[Hashable, Any]) -> Any:
-    """Returns the container that `branch` describes, holding `children`."""
+    """Returns the container that `branch` describes, holding `children`.
+
+    If the branch comes from a template, the result has the type of the template's container.
+    """
     details = branch.details or {}
     if branch.kind == "list" and "shape" in details:
         return np.fromiter(children.values(), object, len(children)).reshape(details["shape"])
@@ -145,6 +149,7 @@ def stored_variable(cls: Any, value: Any, metadata: Mapping[str, Any]) -> Any:
 
 
 def _build_like(like: Any, kind: BranchKind, children: dict[Hashable, Any]) -> Any:
+    """Returns a container with the type and static data of `like`, holding `children`."""
     if type(like) is dict:
         return children
     if kind in ("list", "tuple"):
@@ -155,7 +160,7 @@ def _build_like(like: Any, kind: BranchKind, children: dict[Hashable, Any]) -> A
         structure: Any = jax.tree.structure(like, is_leaf=lambda node: node is not like)
         return structure.unflatten(children.values())
     if isinstance(like, dict):
-        # A copy keeps what the constructor was given, such as a defaultdict's factory.
+        # Copying preserves the constructor's arguments, such as a defaultdict's factory.
         result = copy.copy(like)
         for key in like.keys() - children.keys():
             del result[key]

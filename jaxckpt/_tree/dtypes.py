@@ -1,4 +1,4 @@
-"""Names for NumPy's and JAX's dtypes, and arrays as plain bytes."""
+"""Dtype names, shape validation, casting, and the raw bytes of host arrays."""
 
 import ctypes
 import functools
@@ -12,9 +12,9 @@ import numpy as np
 
 HostArray: TypeAlias = np.ndarray[Any, Any]
 
-# JAX on the CPU adopts a buffer with this alignment, and copies any other.
+# On the CPU, JAX uses a buffer with this alignment directly, and copies any other.
 _ALIGNMENT = 64
-# A large buffer that starts on a huge page is filled without hundreds of small page faults.
+# Aligning a large buffer to a huge page avoids hundreds of small page faults when it is filled.
 _HUGE_PAGE = 2 << 20
 _MAX_RANK = 64
 _PLAIN_NAME = re.compile(r"bool|(u?int|float|complex)\d+|[<>|][biufcSUMm]\d+(\[\w+\])?")
@@ -24,12 +24,12 @@ EXTENDED: dict[str, np.dtype[Any]] = {
     for name, value in vars(ml_dtypes).items()
     if isinstance(value, type) and issubclass(value, np.generic)
 }
-"""bfloat16, the float8s and the other types that NumPy itself lacks."""
+"""The dtypes that `ml_dtypes` adds to NumPy, such as bfloat16 and the float8 types, by name."""
 
 
 @functools.lru_cache(maxsize=256)
 def dtype_name(dtype: np.dtype[Any]) -> str | None:
-    """Returns the name that `dtype_from_name` reads, or None if bytes cannot hold the values."""
+    """Returns a dtype's stored name, or None for one that cannot be stored, such as `object`."""
     if dtype.name in EXTENDED and dtype.isnative:
         return dtype.name
     if dtype.kind in "biufc" and dtype.isnative:
@@ -53,7 +53,7 @@ def dtype_from_name(name: str) -> np.dtype[Any]:
 
 
 def checked_shape(shape: Any) -> tuple[int, ...]:
-    """Returns a shape from a file's header. Raises `ValueError` if no array can have it."""
+    """Validates a shape that was read from a file. Raises `ValueError` if it is impossible."""
     if not isinstance(shape, list | tuple) or len(shape) > _MAX_RANK:
         raise ValueError("an array's shape is not a short list of sizes")
     for size in shape:
@@ -65,10 +65,10 @@ def checked_shape(shape: Any) -> tuple[int, ...]:
 
 
 def converted(values: HostArray, dtype: np.dtype[Any]) -> tuple[HostArray, int]:
-    """Returns the values in another dtype, and how many it changed by more than rounding."""
+    """Casts `values`, and returns the result and how many values changed by more than rounding."""
     with np.errstate(over="ignore", invalid="ignore"):
         result = values.astype(dtype, copy=False)
-    # NumPy takes int8 to fit any of the small floats.
+    # `np.can_cast` wrongly says that int8 fits the small float types, so it is not trusted there.
     if result is values or (dtype.name not in EXTENDED and np.can_cast(values.dtype, dtype)):
         return result, 0
     if not jnp.issubdtype(dtype, jnp.inexact):
@@ -83,10 +83,10 @@ def as_bytes(array: HostArray) -> HostArray:
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
-    """Returns an uninitialised array that JAX can take without a copy."""
+    """Returns an uninitialised array, aligned so that JAX on the CPU can use it without copying."""
     nbytes = math.prod(shape) * dtype.itemsize
     alignment = _HUGE_PAGE if nbytes >= 4 * _HUGE_PAGE else _ALIGNMENT
     buffer = np.empty(nbytes + alignment, np.uint8)
-    # Several times as fast as `buffer.ctypes.data`.
+    # This is several times as fast as `buffer.ctypes.data`.
     address = ctypes.addressof(ctypes.c_char.from_buffer(buffer.data))
     return np.ndarray(shape, dtype, buffer, -address % alignment)

@@ -1,4 +1,4 @@
-"""Looks for NaN and infinity in a tree's values."""
+"""Finds NaN and infinity in a tree's values."""
 
 import cmath
 
@@ -9,20 +9,20 @@ from jaxckpt._tree.nodes import Array, Constant, Node, Path, leaves, path_name
 from jaxckpt._tree.shards import HostValues, Shards
 
 _CHUNK = 1 << 18
-# A 16-bit float is NaN or infinite if all these bits are set. NumPy's own test is slow for them.
+# A 16-bit float is NaN or infinite if all these bits are set. `np.isfinite` is slow on these types.
 _EXPONENT_BITS = {"bfloat16": 0x7F80, "float16": 0x7C00}
 
 
 def is_finite(root: Node, data: HostValues) -> bool:
-    """Whether no leaf holds NaN or infinity, in the parts of it that this process has."""
+    """Whether the tree is free of NaN and infinity, counting only this process's shards."""
     return not any(_count_bad(leaf, data, allow_infinity=False) for _, leaf in leaves(root))
 
 
 def non_finite(root: Node, data: HostValues) -> list[tuple[str, str]]:
-    """Returns the name of each leaf of a state that shows a divergence, and how much of it does.
+    """Returns a path and a description for each leaf of a state that shows training has diverged.
 
-    NaN always does. Infinity is the usual first value of a best loss, so it is allowed in `extras`,
-    and as a scalar in any field but `params`.
+    NaN always shows that. Infinity is the usual initial value of a best loss, so it is allowed
+    anywhere in `extras`, and in scalars of any field except `params`.
     """
     found = []
     for path, leaf in leaves(root):
@@ -64,7 +64,7 @@ def _count_non_finite(values: HostArray, dtype: str) -> int:
 
 
 def _chunks(value: HostArray | Shards) -> list[HostArray]:
-    """Returns pieces that fit in the processor's cache."""
+    """Splits an array into pieces that fit in the CPU cache."""
     if not isinstance(value, Shards) and value.size <= _CHUNK:
         return [value]
     parts = [part.reshape(-1) for part in Shards.of(value).parts.values()]

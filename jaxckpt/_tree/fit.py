@@ -1,8 +1,12 @@
-"""Lays a stored tree over a template, and lists where the two differ."""
+"""Matches a stored tree to a template, and lists the places where they differ.
+
+This works on nodes only, so every mismatch is found before any array is read.
+"""
 
 import collections
 import dataclasses
 import re
+import typing
 from collections.abc import Collection, Hashable
 from typing import Literal, TypeAlias
 
@@ -26,12 +30,21 @@ _SEQUENCES = ("list", "tuple")
 
 
 def check_dtypes(dtypes: object) -> None:
-    if dtypes not in (known := ("match", "saved", "cast")):
+    known = typing.get_args(Dtypes)
+    if dtypes not in known:
         raise CheckpointError(f"dtypes={dtypes!r} is not an option. {choices(dtypes, known)}")
 
 
 @dataclasses.dataclass(frozen=True)
 class Mismatch:
+    """One place where the stored tree does not match the template.
+
+    Attributes:
+        saved: The stored node, or None if nothing is stored at this path.
+        wanted: The template's node, or None if the template has nothing at this path.
+        remark: A description to show in place of the two nodes' types.
+    """
+
     path: Path
     cause: Literal["missing", "unexpected", "shape", "dtype"]
     saved: Node | None
@@ -46,7 +59,16 @@ class Mismatch:
 
 @dataclasses.dataclass(frozen=True)
 class TiedValue:
-    """A second stored value for an object that the template shares. It must equal the first."""
+    """A second stored value for an object that the template has at several paths.
+
+    The object can take only one value, so the reader must check that the two are equal.
+
+    Attributes:
+        path: The path of the second value.
+        node: The second value.
+        first_path: The path of the value that the object takes.
+        first: The value that the object takes.
+    """
 
     path: Path
     node: Node
@@ -56,20 +78,25 @@ class TiedValue:
 
 @dataclasses.dataclass
 class Fitting:
-    """One comparison of stored nodes with a template's.
+    """Matches stored nodes to a template's nodes, and collects the results.
+
+    Call `fit` for each tree, and then `check` once. The first four attributes are options, and the
+    others are results.
 
     Attributes:
-        loose: Whether the source is of a format that forgets the types of keys and containers.
-        selection: What is wanted of the tree, if not all. The rest keeps the template's values.
-        records: Which containers of the template are records, such as a history of losses, and
-            come back as saved whatever their length: none, those that hold only Python values, or
-            those with scalar arrays too.
-        targets: For each stored array that was placed, the template leaf that it goes to.
-        differences: Everything that did not fit.
-        shared: For each object that has an `identity`, its first stored place, fitted. At its
-            other places the fitted tree has only a reference: a branch with no children.
-        copies: What was stored for such objects at their other places.
-        stateful: The path of each stateful object, and what was stored for it.
+        dtypes: What to do if dtypes differ, as for `Checkpoint.restore`.
+        loose: Whether the source's format loses the types of keys and containers, so that a list
+            may match a tuple's fields, or "0" may match 0.
+        selection: The paths to restore, or None for all. Other paths keep the template's values.
+        records: Which containers may differ in length from the template, as a history of losses
+            does. "none" allows no such container, "python" those whose template holds only Python
+            values, and "scalars" those whose template holds scalar arrays too.
+        targets: For each stored array that matched, the template's leaf.
+        differences: Every mismatch found so far.
+        shared: For each object with an `identity`, the fitted node at the first path where it is
+            stored. At its other paths the fitted tree has a reference: a branch with no children.
+        copies: The values that are stored for such objects at their other paths.
+        stateful: The stored state of each stateful object, by path.
     """
 
     dtypes: Dtypes = "match"
@@ -82,12 +109,12 @@ class Fitting:
     copies: list[TiedValue] = dataclasses.field(default_factory=list)
     stateful: dict[Path, Node] = dataclasses.field(default_factory=dict)
     _first_paths: dict[Hashable, Path] = dataclasses.field(default_factory=dict)
-    _absent: list[tuple[Path, Branch]] = dataclasses.field(default_factory=list)
+    _maybe_missing: list[tuple[Path, Branch]] = dataclasses.field(default_factory=list)
     _within_nnx: bool = False
     _within_class: bool = False
 
     def fit(self, saved: Node, wanted: Node, path: Path = ()) -> Node:
-        """Returns the template's containers around the stored leaves."""
+        """Returns a tree with the containers of `wanted` and the leaves of `saved`."""
         if isinstance(saved, Array) and isinstance(wanted, Array):
             self._fit_array(saved, wanted, path)
             return saved
@@ -111,13 +138,14 @@ class Fitting:
             return dataclasses.replace(wanted, children={"value": saved})
         if _is_variable(wanted):
             assert isinstance(wanted, Branch)
-            value = self.fit(_unboxed(saved), wanted.children["value"], path)
+            value = self.fit(_unwrapped(saved), wanted.children["value"], path)
             return dataclasses.replace(wanted, children={"value": value})
-        if _is_variable(saved) and not _is_box(wanted):
-            return self.fit(_unboxed(saved), wanted, path)
+        if _is_variable(saved) and not _wraps_value(wanted):
+            return self.fit(_unwrapped(saved), wanted, path)
         if is_none(saved) and _is_code(wanted):
             return wanted
-        if (record := self._as_record(saved, wanted, path)) is not None:
+        record = self._as_record(saved, wanted, path)
+        if record is not None:
             return record
         if isinstance(saved, Branch) and isinstance(wanted, Branch):
             return self._fit_branch(saved, wanted, path)
@@ -126,11 +154,11 @@ class Fitting:
         return saved
 
     def _as_record(self, saved: Node, wanted: Node, path: Path) -> Node | None:
-        """Returns the stored value if both are a record that has grown or shrunk, else None."""
+        """Returns the stored value if `records` lets it differ from the template, or else None."""
         if self.records == "none" or (self.selection and not self.selection.covers(path)):
             return None
         if is_none(saved) != is_none(wanted) and Constant in (type(saved), type(wanted)):
-            # Within a model, a stored None is a setting that was filtered out, and not a value.
+            # Inside a model, a stored None marks a leaf that was filtered out. It is not a value.
             return None if self._within_class else saved
         if not isinstance(saved, Branch) or not isinstance(wanted, Branch):
             return None
@@ -148,7 +176,7 @@ class Fitting:
     def _fit_branch(self, saved: Branch, wanted: Branch, path: Path) -> Node:
         details = wanted.details
         if details and "shape" in details and saved.details and "shape" in saved.details:
-            # A sparse array, or an array of strings.
+            # Only sparse arrays and object arrays have a shape in their details.
             if saved.details["shape"] != details["shape"]:
                 remark = f"saved with shape {saved.details['shape']}, wanted {details['shape']}"
                 self.differences.append(Mismatch(path, "shape", saved, wanted, remark))
@@ -168,7 +196,7 @@ class Fitting:
     def _fit_children(
         self, stored: dict[Hashable, Node], wanted: Branch, path: Path
     ) -> dict[Hashable, Node]:
-        # `nnx.state` and most other formats leave out what holds no data.
+        # `nnx.state` and most other formats omit containers that hold no data.
         ignores_empty = self.loose or self._within_nnx
         is_partial = self.selection is not None and not self.selection.covers(path)
         selection = self.selection if is_partial else None
@@ -188,7 +216,7 @@ class Fitting:
             if key in wanted.children or (selection and not selection.touches(here)):
                 continue
             if selection and wanted.kind in ("dict", "state"):
-                # It was asked for by name, as when a second partial restore adds to a first.
+                # The template lacks a selected key, as when one partial restore follows another.
                 children[key] = selection.part_of(child, here)
             elif not ignores_empty or any(leaves(child)):
                 extra: list[tuple[Path, Node]] = [*leaves(child, here)] or [(here, child)]
@@ -196,10 +224,10 @@ class Fitting:
         return children
 
     def missing(self, wanted: Node, path: Path) -> Node:
-        """Records that nothing is stored for `wanted`, and returns what stands in its place."""
+        """Records that nothing is stored for `wanted`, and returns the node to use in its place."""
         if isinstance(wanted, Branch) and wanted.identity is not None:
-            # It may be stored at another of its places.
-            self._absent.append((path, wanted))
+            # A shared object may be stored at another path, so `check` decides if it is missing.
+            self._maybe_missing.append((path, wanted))
             return _reference(wanted)
         if isinstance(wanted, Branch) and wanted.children:
             return self._missing_children(wanted, path)
@@ -219,7 +247,7 @@ class Fitting:
         return dataclasses.replace(wanted, children=children)
 
     def _rekeyed(self, saved: Branch, wanted: Branch) -> dict[Hashable, Node]:
-        """Returns the stored children under the keys that the template has for them."""
+        """Returns the stored children, with a loose format's keys changed to the template's."""
         stored = saved.children
         if not self.loose or stored.keys() == wanted.children.keys():
             return stored
@@ -228,7 +256,7 @@ class Fitting:
             positions = [str(index) for index in range(len(names))]
             if saved.kind in _SEQUENCES or set(stored) == set(positions):
                 names = dict(zip(positions, wanted.children, strict=True))
-        stored = _nested(stored, names)
+        stored = _nest_flat_keys(stored, names)
         rekeyed = {names.get(str(key), key): child for key, child in stored.items()}
         unambiguous = len(names) == len(wanted.children) and len(rekeyed) == len(stored)
         return rekeyed if unambiguous else stored
@@ -249,9 +277,16 @@ class Fitting:
     def check(
         self, source: str, template: str, advice: str, *, has_dtypes_option: bool = True
     ) -> None:
-        """Raises one `MismatchError` that lists every difference, if there is any."""
-        # The list grows while it is read.
-        for path, wanted in self._absent:
+        """Raises one `MismatchError` that lists every mismatch, if there are any.
+
+        Args:
+            source: The name of the stored tree in the message.
+            template: The name of the template in the message, such as "the state".
+            advice: The last sentence of the message, which says what to do.
+            has_dtypes_option: Whether the message may suggest passing `dtypes=`.
+        """
+        # `_missing_children` may append to this list during the loop.
+        for path, wanted in self._maybe_missing:
             if wanted.identity not in self.shared:
                 self.shared[wanted.identity] = self._missing_children(wanted, path)
         if not self.differences:
@@ -262,7 +297,7 @@ class Fitting:
             advice = 'Pass dtypes="saved" to keep the stored dtypes, or "cast" to convert them.'
         names = [path_name(difference.path) for difference in self.differences]
         if len(set(names)) < len(names):
-            advice = f'Keys are told apart by type as well: 0 is not "0". {advice}'
+            advice = f'Keys must match in type too: 0 is not "0". {advice}'
         rows = list(zip(names, map(str, self.differences), strict=True))
         raise MismatchError(
             f"{source} does not fit {template} in {count(len(rows), 'place')}:\n"
@@ -270,8 +305,8 @@ class Fitting:
         )
 
 
-def _nested(stored: dict[Hashable, Node], names: Collection[str]) -> dict[Hashable, Node]:
-    """Groups flat keys, such as an .npz's `dense/kernel`, under those `names` that start them."""
+def _nest_flat_keys(stored: dict[Hashable, Node], names: Collection[str]) -> dict[Hashable, Node]:
+    """Turns a flat key such as "dense/kernel" into a nested one, if `names` has "dense"."""
     result: dict[Hashable, Node] = {}
     groups: dict[str, dict[Hashable, Node]] = {}
     for key, child in stored.items():
@@ -282,32 +317,31 @@ def _nested(stored: dict[Hashable, Node], names: Collection[str]) -> dict[Hashab
         else:
             result[key] = child
     result.update((name, Branch("dict", group)) for name, group in groups.items())
-    return (
-        result
-        if sum(map(len, groups.values())) - len(groups) + len(result) == len(stored)
-        else stored
-    )
+    # Keys such as "a/b" and "a.b" collide when they are nested, which would drop a child.
+    kept = len(result) - len(groups) + sum(map(len, groups.values()))
+    return result if kept == len(stored) else stored
 
 
 def _is_variable(node: Node) -> bool:
     return isinstance(node, Branch) and node.kind == "variable"
 
 
-def _is_box(node: Node) -> bool:
+def _wraps_value(node: Node) -> bool:
     """Whether `node` is an NNX variable, or the `{"value": x}` that other tools store for one."""
     return isinstance(node, Branch) and list(node.children) == ["value"]
 
 
-def _unboxed(node: Node) -> Node:
-    return node.children["value"] if isinstance(node, Branch) and _is_box(node) else node
+def _unwrapped(node: Node) -> Node:
+    return node.children["value"] if isinstance(node, Branch) and _wraps_value(node) else node
 
 
 def unchanged(template: Node) -> Constant:
-    """Returns a node that is built as the template's own value."""
+    """Returns a node that assembles to the template's own value."""
     return template if isinstance(template, Constant) else Constant(template.origin)
 
 
 def _reference(shared: Branch) -> Branch:
+    """Returns a node that refers to a shared object whose value is at another path."""
     return dataclasses.replace(shared, children={})
 
 
@@ -316,13 +350,14 @@ def _is_code(node: Node) -> bool:
 
 
 def _holds_data(template: Node) -> bool:
+    """Whether a save of this part of a template would store any value."""
     if isinstance(template, Branch):
         return template.role == "stateful" or any(map(_holds_data, template.children.values()))
     return not _is_code(template)
 
 
 def _is_plain(node: Node, takes_scalars: bool) -> bool:
-    """Whether it has only built-in containers and Python values, and perhaps scalar arrays."""
+    """Whether `node` holds only Python values, or also scalar arrays with `takes_scalars`."""
     if not isinstance(node, Branch):
         return isinstance(node, Constant) or (takes_scalars and not node.shape)
     if node.kind in ("variable", "object") or "shape" in (node.details or ()):

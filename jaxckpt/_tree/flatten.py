@@ -1,4 +1,4 @@
-"""Turns a live tree into nodes."""
+"""Turns a user's tree into nodes."""
 
 import dataclasses
 from collections.abc import Hashable, Iterable, Iterator
@@ -24,32 +24,40 @@ from jaxckpt._tree.nodes import (
     child_path,
     path_name,
 )
+from jaxckpt._typing import PyTree
 
 SCALARS = (bool, int, float, complex, str, bytes)
 
 
-def flatten(tree: Any, where: str) -> Node:
-    """Returns the nodes of a plain pytree, such as a file's content, each with its `origin`.
+def flatten(tree: PyTree, where: str) -> Node:
+    """Returns the nodes of a plain pytree, such as the content of a file.
 
-    Nothing is refused: a leaf of an unknown type becomes a `Constant`, and a leaf that is an
-    `Array` node already, not yet read, stays one.
+    Each node's `origin` is the value that it describes. No leaf is an error: one of an unknown type
+    becomes a `Constant`, and one that is already an `Array` node, such as a lazy array, stays one.
+
+    Args:
+        tree: The tree.
+        where: The name of the tree in error messages.
     """
     return Flattener(where, saving=False).visit(tree, (), 0)
 
 
 class _UnstorableError(Exception):
-    """Says why a leaf cannot be stored."""
+    """Raised for a leaf that cannot be stored. The message gives the reason."""
 
 
 @dataclasses.dataclass
 class Flattener:
-    """One pass over a tree. A subclass adds kinds of objects through `container` and `other`.
+    """Visits a tree and returns its nodes.
+
+    A subclass supports more kinds of objects by overriding `container` and `other`.
 
     Attributes:
-        where: The path or the template that errors name.
-        saving: Whether the nodes are to be stored. They then hold no reference to the tree.
-        live: When saving, the array that each node stands for.
-        refused: The path of each leaf that cannot be stored, and why.
+        where: The name of the destination or the template in error messages.
+        saving: Whether the nodes will be saved. If so they have no `origin`, so that they keep no
+            reference to the tree.
+        live: When saving, the user's array for each `Array` node.
+        refused: The path of each leaf that cannot be stored, with the reason.
     """
 
     where: str
@@ -58,6 +66,7 @@ class Flattener:
     refused: list[tuple[str, str]] = dataclasses.field(default_factory=list)
 
     def visit(self, value: Any, path: Path, depth: int) -> Node:
+        """Returns the node for `value`, which is at `path` and inside `depth` containers."""
         try:
             array = _array_node(value, self.saving)
         except _UnstorableError as error:
@@ -75,7 +84,7 @@ class Flattener:
             )
         kind = containers.container_kind(value)
         if kind is None:
-            return self.other(value, path, depth, _why_not(value))
+            return self.other(value, path, depth, _why_unstorable(value))
         return self.container(value, kind, path, depth)
 
     def container(self, value: Any, kind: BranchKind, path: Path, depth: int) -> Node:
@@ -93,17 +102,17 @@ class Flattener:
                     f"{self.where}: {path_name(path)} has two children named {key!r}."
                 )
             if self.saving and type(key) is not str and not is_encodable(key):
-                self.refused.append((path_name((*path, key)), f"its key is {_a(key)}"))
+                self.refused.append((path_name((*path, key)), f"its key is {_of_type(key)}"))
             children[key] = self.visit(child, child_path(path, kind, key), depth + 1)
         return children
 
     def other(self, value: Any, path: Path, depth: int, reason: str) -> Node:
-        """Returns the node for what is neither a container nor a leaf that can be stored."""
+        """Returns the node for a value that is neither a container nor a storable leaf."""
         self.refused.append((path_name(path), reason))
         return Constant(value)
 
     def check_storable(self) -> None:
-        """Raises a `CheckpointError` that names the leaves which cannot be stored, if any."""
+        """Raises a `CheckpointError` that lists the leaves which cannot be stored, if any."""
         if self.refused:
             raise CheckpointError(
                 f"Cannot save to {self.where}: {count(len(self.refused), 'value')} cannot be "
@@ -114,10 +123,11 @@ class Flattener:
 
 
 def _array_node(value: Any, saving: bool) -> Array | None:
+    """Returns the node for an array, or None if `value` is not an array."""
     origin = None if saving else value
     if isinstance(value, np.ndarray | np.generic):
         if isinstance(value, np.ma.MaskedArray):
-            raise _UnstorableError("a masked array; store its data and its mask apart")
+            raise _UnstorableError("a masked array; store its data and its mask separately")
         if isinstance(value, str | bytes) and not value:
             return None  # NumPy has no arrays of zero-width strings.
         kind: ArrayKind = "numpy" if isinstance(value, np.ndarray) else "scalar"
@@ -143,7 +153,8 @@ def _array_node(value: Any, saving: bool) -> Array | None:
 
 
 def _storable_name(dtype: np.dtype[Any]) -> str:
-    if (name := dtype_name(dtype)) is None:
+    name = dtype_name(dtype)
+    if name is None:
         raise _UnstorableError(f"an array of dtype {dtype}")
     return name
 
@@ -157,15 +168,15 @@ def _check_holds_data(value: Any) -> None:
         raise _UnstorableError("an array that was donated or deleted; save the step's result")
 
 
-def _why_not(value: Any) -> str:
+def _why_unstorable(value: Any) -> str:
     if callable(value):
-        return f"{_a(value)}, which is code; filter it out, or make it a static field"
+        return f"{_of_type(value)}, which is code; filter it out, or make it a static field"
     if isinstance(value, Iterator):
-        return f"{_a(value)}, an iterator with no get_state; store its position as a number"
+        return f"{_of_type(value)}, an iterator with no get_state; store its position as a number"
     if dataclasses.is_dataclass(value):
-        return f"{_a(value)}; register it with jax.tree_util.register_dataclass"
-    return _a(value)
+        return f"{_of_type(value)}; register it with jax.tree_util.register_dataclass"
+    return _of_type(value)
 
 
-def _a(value: Any) -> str:
+def _of_type(value: Any) -> str:
     return f"of type {type(value).__name__}"

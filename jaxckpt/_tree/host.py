@@ -1,4 +1,4 @@
-"""Brings a tree's arrays to the host."""
+"""Copies a tree's arrays from their devices to the host."""
 
 import os
 from collections.abc import Mapping
@@ -11,22 +11,27 @@ import numpy as np
 from jaxckpt._errors import CheckpointError
 from jaxckpt._tree.dtypes import HostArray
 from jaxckpt._tree.nodes import Array, type_name
-from jaxckpt._tree.shards import HostValues, ShardAssigner, Shards, is_spread
+from jaxckpt._tree.shards import HostValues, ShardAssigner, Shards, is_sharded
 
-_JAX = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (jax, jaxlib))
-_RUN_PROGRAMS = ("ExecuteReplicated.__call__", "apply_primitive")
+_JAX_SOURCE_FOLDERS = tuple(
+    os.path.dirname(module.__file__ or "") + os.sep for module in (jax, jaxlib)
+)
+_JAX_FUNCTIONS_THAT_COMPUTE = ("ExecuteReplicated.__call__", "apply_primitive")
 
 
 def snapshot(live: Mapping[Array, Any], *, copy: bool) -> HostValues:
-    """Returns the values of `live` as NumPy arrays; of a sharded one, this process's share.
+    """Returns the data of each array on the host, for saving.
+
+    Of a sharded array, it returns only the shards that this process has to write.
 
     Args:
-        copy: Whether the result must outlive changes to the arrays, and their donation. Otherwise
-            an array that is in host memory gives a view.
+        live: The user's array for each node.
+        copy: Whether the result must stay valid if the arrays are later changed or donated. If not,
+            an array that is already in host memory is returned as a view.
     """
     data: dict[Array, HostArray | Shards] = {}
-    whole, spread, copied = {}, {}, set()
-    shares, is_alone = ShardAssigner(), jax.process_count() == 1
+    whole, sharded, copied = {}, {}, set()
+    assigner, is_single_process = ShardAssigner(), jax.process_count() == 1
     is_cpu = jax.default_backend() == "cpu"
     for node, value in live.items():
         if node.kind not in ("jax", "key"):
@@ -37,56 +42,67 @@ def snapshot(live: Mapping[Array, Any], *, copy: bool) -> HostValues:
             array = jax.random.key_data(value) if node.kind == "key" else value
             if copy and not _is_safe_to_view(value, is_cpu):
                 copied.add(node)
-            # Among several processes, each has its own copy of an array that it alone holds.
-            if is_spread(array) and (is_alone or not array.is_fully_addressable):
-                own = {box: _disposable(part, is_cpu) for box, part in shares.take(array).items()}
-                spread[node] = array.sharding.shard_shape(array.shape), own
+            # In a multi-process job, a fully addressable array is local: each process has its own
+            # whole copy, so the shards are not divided among the processes.
+            if is_sharded(array) and (is_single_process or not array.is_fully_addressable):
+                own = {
+                    box: _uncached_alias(part, is_cpu) for box, part in assigner.take(array).items()
+                }
+                sharded[node] = array.sharding.shard_shape(array.shape), own
             else:
-                whole[node] = _disposable(array, is_cpu)
+                whole[node] = _uncached_alias(array, is_cpu)
     if not is_cpu:
-        for array in [*whole.values(), *(a for _, own in spread.values() for a in own.values())]:
+        for array in [*whole.values(), *(a for _, own in sharded.values() for a in own.values())]:
             array.copy_to_host_async()
 
     def to_host(node: Array, array: Any) -> HostArray:
         return np.array(array, order="C") if node in copied else np.asarray(array)
 
     data.update((node, to_host(node, array)) for node, array in whole.items())
-    for node, (tile, own) in spread.items():
+    for node, (tile, own) in sharded.items():
         parts = {box: to_host(node, array) for box, array in own.items()}
         data[node] = Shards(node.stored_shape, node.stored_dtype, tile, parts)
     return data
 
 
 def _is_safe_to_view(array: Any, is_cpu: bool) -> bool:
-    """Whether what `np.asarray` gives can neither change later nor hinder the array's donation."""
+    """Whether `np.asarray(array)` is sure to keep its values, and to leave donation possible."""
     if array.committed and array.sharding.memory_kind in ("pinned_host", "unpinned_host"):
         return False
     if not is_cpu and next(iter(array.sharding.device_set)).platform != "cpu":
         return True
-    # JAX does not reuse a buffer that has a view. But `device_put` and DLPack may adopt the memory
-    # of a NumPy array, which its owner can go on to change.
+    # JAX does not overwrite a buffer while a NumPy view of it exists. But an array from
+    # `device_put` or DLPack may share memory with a NumPy array that the user can still change.
     return _was_computed(array)
 
 
 def _was_computed(array: Any) -> bool:
-    """Whether XLA made the array's buffer. Only the place where it was made can tell.
+    """Whether the array is the output of an XLA computation, and so owns its buffer.
 
-    A jitted function is called from the user's own code, or from one of two functions of JAX's.
-    If JAX renames those, or keeps no traceback, arrays are copied needlessly, and no harm is done.
+    The only evidence is the traceback that JAX records when it creates an array. For a computation,
+    the innermost frame is the user's call of a jitted function, or one of two functions in JAX. If
+    JAX renames those or records no traceback, this returns False, which only costs a copy.
     """
     frames = array.traceback.raw_frames()[0] if getattr(array, "traceback", None) else None
     if not frames:
         return False
-    return not frames[0].co_filename.startswith(_JAX) or frames[0].co_qualname in _RUN_PROGRAMS
+    return (
+        not frames[0].co_filename.startswith(_JAX_SOURCE_FOLDERS)
+        or frames[0].co_qualname in _JAX_FUNCTIONS_THAT_COMPUTE
+    )
 
 
-def _disposable(array: Any, is_cpu: bool) -> Any:
-    """Returns another array over the same buffer, for JAX to cache its host copy on.
+def _uncached_alias(array: Any, is_cpu: bool) -> Any:
+    """Returns a temporary JAX array that shares a buffer with `array`.
 
-    That copy would otherwise live for as long as the user's array. `array` is on one device, or
-    replicated.
+    `np.asarray` caches the host copy on the JAX array that it is given. Caching it on the user's
+    array would keep that copy in memory for as long as the array lives.
+
+    Args:
+        array: An array that is on one device, or is replicated.
+        is_cpu: Whether the default backend is the CPU.
     """
-    # JAX gives a view, and caches nothing, for the default layout of a whole-byte dtype on the CPU.
+    # On the CPU, `np.asarray` of a default layout and a whole-byte dtype is a view, with no cache.
     if is_cpu and not array.committed and array.dtype.itemsize > 1:
         return array
     buffer = array.addressable_data(0)
@@ -94,14 +110,14 @@ def _disposable(array: Any, is_cpu: bool) -> Any:
 
 
 def whole_values(live: Mapping[Array, Any], where: str) -> dict[Array, HostArray]:
-    """Returns the values of `live` as NumPy arrays, each in one piece."""
+    """Returns each array in full as a NumPy array. Raises if one is sharded across processes."""
     for node, value in live.items():
         if isinstance(value, jax.Array) and not (
             value.is_fully_addressable or value.is_fully_replicated
         ):
             raise CheckpointError(
                 f"{where} needs whole arrays, and {type_name(node)} is sharded over several "
-                "processes. Save it with Orbax, and go on from there in one process."
+                "processes. Save it with Orbax, and then load it in a single process."
             )
     with jax.transfer_guard("allow"):
         return {node: _whole(node, value) for node, value in live.items()}
@@ -113,8 +129,8 @@ def _whole(node: Array, value: Any) -> HostArray:
     array = jax.random.key_data(value) if node.kind == "key" else value
     is_cpu = jax.default_backend() == "cpu"
     if array.is_fully_replicated:
-        return np.asarray(_disposable(array, is_cpu))
+        return np.asarray(_uncached_alias(array, is_cpu))
     result = np.empty(array.shape, array.dtype)
     for shard in array.addressable_shards:
-        result[shard.index] = np.asarray(_disposable(shard.data, is_cpu))
+        result[shard.index] = np.asarray(_uncached_alias(shard.data, is_cpu))
     return result

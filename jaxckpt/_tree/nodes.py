@@ -1,4 +1,4 @@
-"""The description of a tree: its containers, and each leaf's shape and type."""
+"""The nodes that describe a tree: `Branch` for a container, `Array` and `Constant` for leaves."""
 
 import dataclasses
 import functools
@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 import jax.numpy as jnp
 import numpy as np
 
-from jaxckpt._tree.dtypes import dtype_from_name
+from jaxckpt._tree.dtypes import HostArray, dtype_from_name
 
 Path: TypeAlias = tuple[Hashable, ...]
 ArrayKind: TypeAlias = Literal["jax", "numpy", "scalar", "key"]
@@ -31,15 +31,18 @@ MAX_DEPTH = 100
 
 @dataclasses.dataclass(frozen=True, slots=True, eq=False)
 class Array:
-    """An array leaf. It hashes by identity, so that it can key its own data.
+    """An array leaf, without its data. Nodes hash by identity, so they can be keys for that data.
 
     Attributes:
-        dtype: A name from `dtype_name`, or that of a PRNG key type, such as `key<fry>`.
-        kind: What it comes back as: a JAX array, a NumPy array, a NumPy scalar or a PRNG key.
-        impl: For a key, the generator's name.
-        words: For a key, how many uint32 values each element takes.
-        origin: The live array that this describes, or a function that reads it from a file.
-        stands_for: The container of scalars that it is stored in place of. See `stacking`.
+        dtype: A name from `dtype_name`, or the name of a PRNG key type, such as "key<fry>".
+        kind: Whether it is a JAX array, a NumPy array, a NumPy scalar or an array of PRNG keys.
+        weak: Whether JAX treats it as weakly typed.
+        impl: For keys, the name of the PRNG implementation.
+        words: For keys, the number of uint32 values in each key.
+        origin: The user's array that this node describes, or a function that reads the data from a
+            file, or None.
+        stands_for: If this array is stored in place of a container of scalars, that container. See
+            `stacking`.
     """
 
     shape: tuple[int, ...]
@@ -53,15 +56,17 @@ class Array:
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
+        """The shape of the data. It differs from `shape` only for keys."""
         return (*self.shape, self.words) if self.kind == "key" else self.shape
 
     @property
     def stored_dtype(self) -> np.dtype[Any]:
+        """The dtype of the data. It differs from `dtype` only for keys."""
         return dtype_from_name("uint32" if self.kind == "key" else self.dtype)
 
     @property
     def is_inexact(self) -> bool:
-        """Whether it is floating or complex."""
+        """Whether the dtype is floating-point or complex."""
         return _is_inexact(self.stored_dtype)
 
     @property
@@ -76,10 +81,11 @@ def _is_inexact(dtype: np.dtype[Any]) -> bool:
 
 @dataclasses.dataclass(frozen=True, slots=True, eq=False)
 class Constant:
-    """A leaf that is no array, held by value.
+    """A leaf that is not an array. The node holds the value itself.
 
     Attributes:
-        is_code: In a template, whether it is a function or the like, which is never stored.
+        is_code: In a template, whether the value is a function or another object that is never
+            stored.
     """
 
     value: Any
@@ -88,15 +94,16 @@ class Constant:
 
 @dataclasses.dataclass(frozen=True, slots=True, eq=False)
 class Branch:
-    """A container. `None` is one with no children, as it is to JAX.
+    """A container. As in JAX, `None` is a container with no children.
 
     Attributes:
-        details: What rebuilding it takes beyond its kind: a class name, a variable's metadata.
-        origin: The live container that this describes.
-        role: In a template, what sets it apart from a plain container. A `graph` is an NNX module,
-            whose empty attributes need not be stored. A `stateful` object, such as an iterator,
-            takes whatever was stored for it.
-        identity: In a template, a key that all places of one shared object have in common.
+        details: JSON data needed to rebuild the container, such as a namedtuple's class name.
+        origin: The user's container that this node describes, or None.
+        role: Set only in a template. "graph" marks an NNX module, whose attributes may be absent
+            from the save if they hold no data. "stateful" marks an object such as an iterator,
+            which accepts any stored state.
+        identity: Set only in a template, for an object that may appear at several paths. All the
+            nodes for that object have an equal identity.
     """
 
     kind: BranchKind
@@ -113,7 +120,8 @@ class Branch:
 
 
 Node: TypeAlias = Array | Constant | Branch
-Data: TypeAlias = Mapping[Array, np.ndarray[Any, Any]]
+Data: TypeAlias = Mapping[Array, HostArray]
+"""The data of each array, in one piece. `shards.HostValues` also allows shards."""
 
 NONE = Branch("none", {})
 
@@ -123,7 +131,7 @@ def is_none(node: Node) -> bool:
 
 
 def child_path(path: Path, kind: BranchKind, key: Hashable) -> Path:
-    """Extends a path. An NNX variable goes by its own name, with no `value` after it."""
+    """Returns a child's path. A variable's value has the variable's own path, with no "value"."""
     return path if kind == "variable" else (*path, key)
 
 
@@ -137,7 +145,7 @@ def leaves(node: Node, path: Path = ()) -> Iterator[tuple[Path, Array | Constant
 
 
 def arrays_at(node: Node, path: Path = ()) -> Iterator[tuple[Path, Array]]:
-    """Yields every array with its path, in stored order."""
+    """Yields every array leaf with its path, in stored order."""
     return ((at, leaf) for at, leaf in leaves(node, path) if isinstance(leaf, Array))
 
 
@@ -152,12 +160,12 @@ def arrays(node: Node) -> list[Array]:
 
 
 def path_name(path: Path) -> str:
-    """Returns the name by which users know a leaf: `params/head/kernel`."""
+    """Returns a path as users see it, such as "params/head/kernel"."""
     return "/".join(map(str, path)) if path else "(root)"
 
 
 def type_name(node: Node) -> str:
-    """Returns a node's type as errors show it: `float32[128,10]`, `int`, `a dict of 3`."""
+    """Returns a node's type for error messages, such as "float32[128,10]" or "a dict of 3"."""
     if isinstance(node, Array):
         return f"{node.dtype}[{','.join(map(str, node.shape))}]"
     if isinstance(node, Constant):

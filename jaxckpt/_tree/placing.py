@@ -1,9 +1,9 @@
-"""Where each array of a restored tree goes: to which devices, or to none."""
+"""Decides where each restored array goes: to a device, to a sharding, or to the host."""
 
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ Device: TypeAlias = jax.Device | Sharding | Literal["host"] | None
 
 
 def check_device(device: object) -> None:
+    """Raises `CheckpointError` if `device` is not a valid value for the argument `device=`."""
     if isinstance(device, jax.Device):
         if device.process_index != jax.process_index():
             raise CheckpointError(
@@ -36,12 +37,14 @@ def _is_host(device: object) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Placing:
-    """What a tree's arrays become.
+    """The dtype, device and layout that each array of a tree will get.
 
     Attributes:
-        targets: The template leaf whose kind and dtype an array takes, if it has one.
-        places: The device or sharding of each that becomes a JAX array. None leaves that to JAX.
-        layouts: The order in device memory that the template asks for, where it has one.
+        targets: The template's leaf for each array that has one. The array takes that leaf's kind
+            and dtype.
+        places: The device or sharding of each array that becomes a JAX array, or None for JAX's
+            default. An array that is not listed stays on the host.
+        layouts: The layout in device memory, for each array whose template specifies one.
     """
 
     targets: Mapping[Array, Array]
@@ -50,25 +53,28 @@ class Placing:
 
     @staticmethod
     def of(root: Node, targets: Mapping[Array, Array], device: Device = None) -> "Placing":
-        """Goes by the templates in `targets`, unless a `device` overrides them."""
+        """Places each array like its template leaf in `targets`, unless `device` is given."""
         x64 = jax.dtypes.canonicalize_dtype(np.float64) == np.float64
-        kinds = ("jax",) if device is None else () if _is_host(device) else ("jax", "numpy")
+        kinds_for_jax = () if _is_host(device) else ("jax",) if device is None else ("jax", "numpy")
         places, layouts = {}, {}
         for node in arrays(root):
             target = targets.get(node, node)
-            if node.kind == "key" or (
-                target.kind in kinds and _jax_holds(target.stored_dtype, x64)
-            ):
-                places[node] = _of_template(target) if device is None else _on(device, node)
-                if device is None and (layout := _layout_of(target)) is not None:
+            becomes_jax = node.kind == "key" or (
+                target.kind in kinds_for_jax and _jax_supports(target.stored_dtype, x64)
+            )
+            if becomes_jax and device is not None:
+                places[node] = _requested_place(device, node)
+            elif becomes_jax:
+                places[node], layout = _template_sharding(target), _template_layout(target)
+                if layout is not None:
                     layouts[node] = layout
         return Placing(targets, places, layouts)
 
     def boxes(self) -> dict[Array, list[Box]]:
-        """Returns what this process needs of the arrays that it does not need in one piece."""
+        """Returns the shards that this process must read, omitting arrays that it reads whole."""
         found = {}
         for node, place in self.places.items():
-            if is_divided(place) and node.nbytes:
+            if is_multi_device(place) and node.nbytes:
                 indices = place.addressable_devices_indices_map(node.shape).values()
                 boxes = sorted({box_of(index, node.stored_shape) for index in indices})
                 if boxes and boxes != [whole_box(node.stored_shape)]:
@@ -76,37 +82,37 @@ class Placing:
         return found
 
 
-def is_divided(place: Any) -> bool:
-    """Whether it is a sharding over several devices, or over another process's."""
+def is_multi_device(place: object) -> TypeGuard[Sharding]:
+    """Whether `place` is a sharding over several devices, or over another process's device."""
     return isinstance(place, Sharding) and (place.num_devices > 1 or not place.is_fully_addressable)
 
 
 def spans_processes(template: Node, device: Device) -> bool:
-    """Whether a tree restored like this would lie in several processes."""
-    places = [device] if device is not None else map(_of_template, arrays(template))
+    """Whether restoring with this template and `device=` involves other processes' devices."""
+    places = [device] if device is not None else map(_template_sharding, arrays(template))
     return any(isinstance(place, Sharding) and not place.is_fully_addressable for place in places)
 
 
 @functools.lru_cache(maxsize=256)
-def _jax_holds(dtype: np.dtype[Any], x64: bool) -> bool:
-    """Whether JAX would keep these values as they are. With x64 off it narrows 64-bit types."""
+def _jax_supports(dtype: np.dtype[Any], x64: bool) -> bool:
+    """Whether JAX can hold this dtype unchanged. With x64 off, JAX narrows 64-bit types."""
     narrowed = ("int64", "uint64", "float64", "complex128")
     known = dtype.isnative and hasattr(jnp, dtype.name)
     return known and (x64 or dtype.name not in narrowed)
 
 
-def _of_template(target: Array) -> Any:
-    # An array that the user never placed must stay free to follow the other arguments of a jit.
+def _template_sharding(target: Array) -> Any:
+    # An uncommitted array must be restored uncommitted, so that `jit` can still move it.
     if not _is_committed(target.origin):
         return None
-    return _concrete(getattr(target.origin, "sharding", None))
+    return _with_concrete_mesh(getattr(target.origin, "sharding", None))
 
 
 def _is_committed(origin: Any) -> bool:
     return not isinstance(origin, jax.core.Tracer) and getattr(origin, "committed", True)
 
 
-def _layout_of(target: Array) -> Any:
+def _template_layout(target: Array) -> Any:
     origin: Any = target.origin
     if target.kind != "jax" or len(target.shape) < 2 or not _is_committed(origin):
         return None
@@ -114,10 +120,10 @@ def _layout_of(target: Array) -> Any:
     return origin.format.layout if has_format and origin.dtype == target.dtype else None
 
 
-def _concrete(sharding: Any) -> Any:
+def _with_concrete_mesh(sharding: Any) -> Any:
     if not isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
         return sharding
-    # `jax.eval_shape` gives these. They name no devices, so the mesh in force supplies them.
+    # `jax.eval_shape` returns an abstract mesh, which has no devices. Use the active mesh instead.
     mesh = jax_versions.current_mesh()
     if mesh is not None:
         return NamedSharding(mesh, sharding.spec, memory_kind=sharding.memory_kind)
@@ -126,16 +132,18 @@ def _concrete(sharding: Any) -> Any:
     return default_sharding().with_memory_kind(sharding.memory_kind)
 
 
-def default_sharding() -> Any:
+def default_sharding() -> Sharding:
     """Returns the sharding of an array on this process's first device."""
-    return jax.device_put(np.zeros(()), jax.local_devices()[0]).sharding
+    array: jax.Array = jax.device_put(np.zeros(()), jax.local_devices()[0])
+    return array.sharding
 
 
-def _on(device: Any, node: Array) -> Any:
-    """One sharding for a whole tree cannot divide its every leaf. The others are replicated."""
+def _requested_place(device: Any, node: Array) -> Any:
+    """Returns the place for `device=`. A leaf that a sharding cannot divide is replicated."""
     if not isinstance(device, NamedSharding):
         return None if _is_host(device) else device
-    if (sharding := _concrete(device)) is None:
+    sharding = _with_concrete_mesh(device)
+    if sharding is None:
         return None
     try:
         sharding.check_compatible_aval(node.shape)

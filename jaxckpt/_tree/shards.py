@@ -1,4 +1,4 @@
-"""Arrays in parts: boxes within an array, and the parts of one that a process has on its host."""
+"""Rectangular regions of arrays, and the shards of an array that one process has on its host."""
 
 import collections
 import dataclasses
@@ -15,17 +15,19 @@ from jaxckpt._tree.nodes import Array
 
 Shape: TypeAlias = tuple[int, ...]
 Box: TypeAlias = tuple[tuple[int, int], ...]
-"""The start and the stop along each axis."""
+"""A rectangular region of an array: its start and stop along each axis."""
 Boxes: TypeAlias = Mapping[Array, Sequence[Box]]
-"""What a process needs of those arrays that it does not need in one piece."""
+"""The regions to read of each array. An array that is not listed is read in one piece."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Shards:
-    """Some of the equal parts of an array.
+    """Some or all of the equally sized shards of an array, in host memory.
 
     Attributes:
-        tile: The shape of each part.
+        shape: The shape of the whole array.
+        tile: The shape of each shard.
+        parts: The data of each shard that is present, by its region.
     """
 
     shape: Shape
@@ -35,32 +37,36 @@ class Shards:
 
     @staticmethod
     def of(value: "HostArray | Shards") -> "Shards":
+        """Wraps a whole array as a single shard. `Shards` are returned unchanged."""
         if isinstance(value, Shards):
             return value
         return Shards(value.shape, value.dtype, value.shape, {whole_box(value.shape): value})
 
     @staticmethod
     def empty(node: Array, boxes: Sequence[Box]) -> "Shards":
+        """Allocates uninitialised shards for these regions of an array."""
         parts = {box: aligned_empty(shape_of(box), node.stored_dtype) for box in boxes}
         return Shards(node.stored_shape, node.stored_dtype, shape_of(boxes[0]), parts)
 
     def map(self, change: Callable[[HostArray], HostArray]) -> "Shards":
-        """Returns the result of a change of dtype."""
+        """Applies `change` to each shard. It may change the dtype, but not the shape."""
         dtype = change(np.empty(0, self.dtype)).dtype
         return Shards(self.shape, dtype, self.tile, {b: change(p) for b, p in self.parts.items()})
 
     def fill(self, box: Box, values: HostArray) -> None:
-        """Copies what they share from a box of the array into the parts."""
+        """Copies `values`, the data of the region `box`, into the shards that it overlaps."""
         for own, part in self.parts.items():
-            if (shared := overlap(own, box)) is not None:
+            shared = overlap(own, box)
+            if shared is not None:
                 view(part, own, shared)[...] = view(values, box, shared)
 
 
 HostValues: TypeAlias = Mapping[Array, HostArray | Shards]
+"""The data of each array on this process's host: either the whole array, or some shards."""
 
 
 def joined(value: HostArray | Shards) -> HostArray:
-    """Returns an array whose parts are all there, in one piece."""
+    """Returns the whole array. If `value` is `Shards`, all of the shards must be present."""
     if not isinstance(value, Shards):
         return value
     result = aligned_empty(value.shape, value.dtype)
@@ -78,7 +84,7 @@ def shape_of(box: Box) -> Shape:
 
 
 def box_of(index: Sequence[slice] | None, shape: Shape) -> Box:
-    """Returns the box of one of JAX's indices. Axes that the index lacks are whole."""
+    """Converts a JAX shard index to a box. Axes that the index omits are taken in full."""
     given = [part.indices(size)[:2] for part, size in zip(index or (), shape, strict=False)]
     return (*given, *whole_box(shape[len(given) :]))
 
@@ -88,19 +94,23 @@ def slices(box: Box) -> tuple[slice, ...]:
 
 
 def overlap(first: Box, second: Box) -> Box | None:
+    """Returns the intersection of two boxes, or None if it is empty."""
     shared = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(first, second, strict=True))
     return shared if all(start < stop for start, stop in shared) else None
 
 
 def view(values: HostArray, holds: Box, wanted: Box) -> HostArray:
-    """Returns the box `wanted` of an array, from `values`, which are its box `holds`."""
+    """Returns a view of the region `wanted`, given `values`, the data of the region `holds`."""
     index: Any = [slice(a - at, b - at) for (a, b), (at, _) in zip(wanted, holds, strict=True)]
     result: HostArray = values[(*index, ...)]
     return result
 
 
 def cells(box: Box, shape: Shape, cell: Shape) -> Iterator[tuple[int, Box]]:
-    """Yields the cells of a grid over `shape` that meet `box`, each with its place in C order."""
+    """Yields the index in C order and the box of each grid cell that overlaps `box`.
+
+    The grid divides an array of shape `shape` into cells of shape `cell`.
+    """
     strides = [math.prod(shape[k:]) // math.prod(cell[k:]) for k in range(1, len(shape) + 1)]
     spans = [range(a // size, -(-b // size)) for (a, b), size in zip(box, cell, strict=True)]
     for at in itertools.product(*spans):
@@ -109,27 +119,28 @@ def cells(box: Box, shape: Shape, cell: Shape) -> Iterator[tuple[int, Box]]:
 
 
 def boxes_by_process(array: jax.Array) -> list[tuple[int, Box]]:
-    """Returns the process and the box of each of the array's shards, in any process."""
+    """Returns the process index and the box of every shard of the array, on all processes."""
     indices: Mapping[Any, Any] = array.sharding.devices_indices_map(array.shape)
     return [(device.process_index, box_of(index, array.shape)) for device, index in indices.items()]
 
 
-def is_spread(value: Any) -> bool:
-    """Whether a JAX array has no one device of this process that holds all of it."""
+def is_sharded(value: jax.Array) -> bool:
+    """Whether the array is split across devices, or has a replica in another process."""
     return not (value.is_fully_addressable and value.is_fully_replicated)
 
 
 class ShardAssigner:
-    """Picks the one process that takes each distinct shard, so that their loads come out even.
+    """Assigns each distinct shard to one of the processes that hold it, balancing their bytes.
 
-    Every process makes the same picks, if it asks about the same arrays in the same order.
+    This needs no communication. Processes that pass the same arrays in the same order compute the
+    same assignment.
     """
 
     def __init__(self) -> None:
         self._load: collections.Counter[int] = collections.Counter()
 
     def take(self, array: jax.Array) -> dict[Box, jax.Array]:
-        """Returns this process's share of the array, still on its devices."""
+        """Returns the shards of `array` that are assigned to this process, still on devices."""
         holders = collections.defaultdict(set)
         for process, box in boxes_by_process(array):
             holders[box].add(process)

@@ -1,6 +1,6 @@
-"""Stores a container of many scalars or Python values, such as a list of losses, as one array.
+"""Stores a container of many scalars, such as a list of losses, as one array, called a *stack*.
 
-This is for a backend that has a high cost for each leaf, however small.
+This is for Orbax, where each leaf has a high fixed cost however small it is.
 """
 
 import dataclasses
@@ -14,20 +14,19 @@ from jaxckpt._tree.dtypes import HostArray, dtype_name
 from jaxckpt._tree.nodes import Array, Branch, Constant, Node, arrays, leaves
 from jaxckpt._tree.shards import HostValues, Shards
 
-_MANY = 100
+_MIN_CHILDREN = 100
 
 
 def stacked(items: Mapping[str, Node], data: HostValues) -> tuple[dict[str, Node], HostValues]:
-    """Returns the items and their data, with one array in place of each such container."""
+    """Returns the items and their data, with each such container replaced by a stack."""
     result = dict(data)
 
     def visit(node: Node) -> Node:
         if not isinstance(node, Branch):
             return node
-        values = _stack(node, data) if len(node.children) >= _MANY else None
+        values = _stack(node, data) if len(node.children) >= _MIN_CHILDREN else None
         if values is None:
-            children = {key: visit(child) for key, child in node.children.items()}
-            return dataclasses.replace(node, children=children)
+            return node.map_children(visit)
         for scalar in arrays(node):
             del result[scalar]
         stack = Array(values.shape, str(dtype_name(values.dtype)), "numpy", stands_for=node)
@@ -38,11 +37,12 @@ def stacked(items: Mapping[str, Node], data: HostValues) -> tuple[dict[str, Node
 
 
 def _stack(node: Branch, data: HostValues) -> HostArray | None:
-    """Returns the array for a list or a dict that is a record of Python values and scalars.
+    """Returns the data of the stack for a container, or None if it cannot be stacked.
 
-    Scalars of NumPy and JAX are laid end to end: as a vector if they have one dtype, else as bytes.
-    Python values stay in the nodes. If there is nothing else, the array is a copy of them for other
-    readers: a vector of a flat list of numbers, else JSON text.
+    NumPy and JAX scalars are concatenated: into a vector if they share a dtype, and otherwise as
+    bytes. Python values are restored from the nodes, so they need no data. A container of only
+    Python values still gets a stack, for those who open the save with Orbax: a vector if it is a
+    flat list of numbers, and otherwise JSON text.
     """
     is_record = node.kind in ("list", "tuple") or all(type(key) is int for key in node.children)
     scalars = arrays(node)
@@ -59,33 +59,32 @@ def _stack(node: Branch, data: HostValues) -> HostArray | None:
     types = set(map(type, values)) if node.kind in ("list", "tuple") else set()
     if types == {float} or (types == {int} and max(abs(v or 0) for v in values) < 2**63):
         return np.array(values)
-    return np.frombuffer(json.dumps(_plain(node), default=repr).encode(), np.uint8)
+    return np.frombuffer(json.dumps(_json_data(node), default=repr).encode(), np.uint8)
 
 
-def _plain(node: Node) -> Any:
+def _json_data(node: Node) -> Any:
     if not isinstance(node, Branch):
         return node.value if isinstance(node, Constant) else None
     if node.kind in ("list", "tuple"):
-        return [_plain(child) for child in node.children.values()]
-    children = {str(key): _plain(child) for key, child in node.children.items()}
+        return [_json_data(child) for child in node.children.values()]
+    children = {str(key): _json_data(child) for key, child in node.children.items()}
     return None if node.kind == "none" else children
 
 
 @dataclasses.dataclass
 class Unstacking:
-    """The way back: it shows the containers again, and fills their scalars from the stacks.
+    """Reverses `stacked` when a save is read.
 
     Attributes:
-        places: For each scalar, its stack and the offset of its bytes there.
+        places: For each scalar, the stack that holds it and its offset in bytes.
     """
 
     places: dict[Array, tuple[Array, int]] = dataclasses.field(default_factory=dict)
 
     def expand(self, node: Node) -> Node:
-        """Returns `node` with the container that each stack stands for."""
+        """Returns `node` with each stack replaced by its container, and fills in `places`."""
         if isinstance(node, Branch):
-            children = {key: self.expand(child) for key, child in node.children.items()}
-            return dataclasses.replace(node, children=children)
+            return node.map_children(self.expand)
         if not isinstance(node, Array) or node.stands_for is None:
             return node
         offset = 0
@@ -95,10 +94,11 @@ class Unstacking:
         return node.stands_for
 
     def stored(self, node: Array) -> Array:
-        """Returns the stored array that holds the values of `node`."""
+        """Returns the array to read for `node`: its stack, or `node` itself if not stacked."""
         return self.places[node][0] if node in self.places else node
 
     def value(self, node: Array, data: HostValues) -> HostArray | Shards:
+        """Returns the data of `node`, given the data of the stored arrays."""
         if node not in self.places:
             return data[node]
         stack, offset = self.places[node]
