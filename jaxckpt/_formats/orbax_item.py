@@ -77,13 +77,7 @@ class _ItemReader:
             ".".join(str(part["key"]) for part in entry["key_metadata"]): entry["value_metadata"]
             for entry in self._metadata.get("tree_metadata", {}).values()
         }
-        self._key_impls = {
-            array["array_metadata"]["param_name"]: extra["random_key_impl"]
-            for name in (folder / "array_metadatas").names()
-            if name.startswith("process_")
-            for array in read_json(folder / "array_metadatas" / name)["array_metadatas"]
-            if "random_key_impl" in (extra := array["array_metadata"].get("ext_metadata") or {})
-        }
+        self._key_impls = _key_impls(folder / "array_metadatas")
         self._names_read: set[str] = set()
 
     def resolve_placeholders(self, node: Any, depth: int = 0) -> Any:
@@ -175,6 +169,18 @@ class _ItemReader:
                 cause = str(error).partition(" [")[0]
                 damage = CorruptError(f"{name} in {self._folder} cannot be read: {cause}")
                 raise os_error(error, self._folder) or damage from error
+
+
+def _key_impls(folder: Location) -> dict[str, str]:
+    """Returns the PRNG implementation of each array of typed keys, by the array's name."""
+    found = {}
+    for name in folder.names():
+        entries = read_json(folder / name)["array_metadatas"] if name.startswith("process_") else []
+        for entry in entries:
+            extra = entry["array_metadata"].get("ext_metadata") or {}
+            if "random_key_impl" in extra:
+                found[entry["array_metadata"]["param_name"]] = extra["random_key_impl"]
+    return found
 
 
 def _kvstore_spec(path: str) -> dict[str, Any]:

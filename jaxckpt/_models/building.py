@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxckpt._compat import jax_versions
 from jaxckpt._errors import MismatchError
-from jaxckpt._models import nnx, stateful
+from jaxckpt._models import nnx, pytorch, stateful
 from jaxckpt._models.flattening import AbstractRef, Identity
 from jaxckpt._tree import containers
 from jaxckpt._tree.assemble import Placed
@@ -137,7 +137,7 @@ class Builder:
             key: self._state(child, tensors=tensors) for key, child in node.children.items()
         }
         if tensors and list(children) == [stateful.TENSOR]:
-            return stateful.tensor_from_data(children[stateful.TENSOR])
+            return pytorch.to_tensor(children[stateful.TENSOR])
         return containers.build(node, children)
 
     def _set_state(self, node: Branch, state: Any) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxckpt._compat import jax_versions
 from jaxckpt._errors import CheckpointError, warn
-from jaxckpt._models import equinox, nnx, stateful
+from jaxckpt._models import equinox, nnx, pytorch, stateful
 from jaxckpt._tree.flatten import Flattener
 from jaxckpt._tree.nodes import NONE, Array, Branch, BranchKind, Constant, Node, Path, path_name
 from jaxckpt._typing import PyTree
@@ -240,8 +240,8 @@ class _SavingFlattener(_ModelFlattener):
         return node
 
     def unknown(self, value: Any, path: Path, depth: int, reason: str) -> Node:
-        if self.within_state and stateful.is_tensor(value):
-            return self.visit(stateful.tensor_as_data(value), path, depth)
+        if self.within_state and pytorch.is_torch(value, "Tensor"):
+            return self.visit({stateful.TENSOR: pytorch.to_numpy(value)}, path, depth)
         if self.within_class and _is_code(value):
             if _holds_arrays(value):
                 warn(

@@ -11,7 +11,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxckpt._models.model import is_instance
 from jaxckpt._tree.nodes import Branch, Node
 
 EACH_PROCESS = "state_of_each_process"
@@ -53,29 +52,6 @@ def get_state(value: Any) -> Any:
     found = accessors(value)
     assert found is not None
     return found.get()
-
-
-def is_tensor(value: Any) -> bool:
-    return is_instance(value, "torch", "Tensor")
-
-
-def tensor_as_data(tensor: Any) -> dict[str, Any]:
-    """Returns the dict that is stored for a PyTorch tensor."""
-    import torch
-
-    tensor = tensor.detach().cpu()
-    if tensor.dtype == torch.bfloat16:
-        return {TENSOR: tensor.view(torch.int16).numpy().view(jax.numpy.bfloat16)}
-    return {TENSOR: tensor.numpy()}
-
-
-def tensor_from_data(values: Any) -> Any:
-    """Returns a PyTorch tensor that shares memory with the NumPy array `values`."""
-    import torch
-
-    if values.dtype == jax.numpy.bfloat16:
-        return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(values)
 
 
 def of_each_process(states: Sequence[Node]) -> dict[Any, Node]:

@@ -11,7 +11,7 @@ import numpy as np
 from jaxckpt._errors import CheckpointError, ConversionError, columns, count
 from jaxckpt._formats.parsing import check_header_size
 from jaxckpt._loading.report import Report
-from jaxckpt._loading.torch_objects import to_tensor
+from jaxckpt._models.pytorch import to_tensor
 from jaxckpt._models.weights import ModelWeights
 from jaxckpt._run.opening import existing
 from jaxckpt._storage.locating import locate

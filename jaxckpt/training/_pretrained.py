@@ -14,8 +14,9 @@ from jaxckpt._loading.casting import cast
 from jaxckpt._loading.report import Report, add_path, leftovers_message, note_narrowed
 from jaxckpt._loading.rules import NameRules, Renames, Skips
 from jaxckpt._loading.state_dict import descend
-from jaxckpt._loading.torch_objects import is_torch, with_nodes
+from jaxckpt._loading.torch_objects import with_nodes
 from jaxckpt._models import equinox, haiku, nnx, weights
+from jaxckpt._models.pytorch import is_torch
 from jaxckpt._models.weights import ModelWeights, open_weights
 from jaxckpt._run.opening import with_source
 from jaxckpt._tree.assemble import assemble

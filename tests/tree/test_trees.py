@@ -75,7 +75,7 @@ def test_thousands_of_like_arrays_come_back_whatever_debugging_is_on(run, dtype)
 
 def test_64_bit_arrays_return_as_numpy_when_x64_is_off(run, backend):
     expected = np.array([1 + 2**-40])
-    with (getattr(jax, "enable_x64", None) or jax.experimental.enable_x64)():
+    with (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64():
         jaxckpt.save(run, jnp.asarray(expected), backend=backend)
         assert_same(jaxckpt.load(run), jnp.asarray(expected))
     assert_same(jaxckpt.load(run), expected)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxckpt._errors import ConversionError
-from jaxckpt._loading.torch_objects import is_torch, to_numpy
+from jaxckpt._models.pytorch import is_torch, to_numpy
 from jaxckpt.convert._by_running.activations import Activation
 from jaxckpt.convert._by_running.outputs import named_arrays
 from jaxckpt.convert._layers.source import SourceLayer

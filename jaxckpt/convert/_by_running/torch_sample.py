@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxckpt._loading.torch_objects import is_torch, to_tensor
+from jaxckpt._models.pytorch import is_torch, to_tensor
 from jaxckpt.convert._sources.target import ModelInputs
 from jaxckpt.convert._sources.tensors import SourceTensors
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxckpt._errors import CheckpointError, ConversionError
-from jaxckpt._loading.torch_objects import is_torch, to_tensor
+from jaxckpt._models.pytorch import is_torch, to_tensor
 from jaxckpt.convert._sources.constants import recognise_constant
 from jaxckpt.convert._sources.tensors import open_tensors
 

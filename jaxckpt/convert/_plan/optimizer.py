@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxckpt._checkpoint.functions import load
 from jaxckpt._errors import CheckpointError, ConversionError, some, warn
-from jaxckpt._loading.torch_objects import is_torch, to_numpy
 from jaxckpt._models.nnx import is_a as is_nnx
+from jaxckpt._models.pytorch import is_torch, to_numpy
 from jaxckpt._models.weights import arrays_of, replaced
 from jaxckpt._tree.assemble import assemble
 from jaxckpt._tree.dtypes import HostArray

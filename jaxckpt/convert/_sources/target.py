@@ -9,11 +9,11 @@ from typing import Any
 import jax
 
 from jaxckpt._errors import CheckpointError, ConversionError
-from jaxckpt._loading.torch_objects import is_torch, to_numpy
 from jaxckpt._models.layers import LayerConfig
 from jaxckpt._models.linen import is_module as is_linen_module
 from jaxckpt._models.model import Place
 from jaxckpt._models.nnx import submodules
+from jaxckpt._models.pytorch import is_torch, to_numpy
 from jaxckpt._models.weights import ModelWeights, open_weights
 
 NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)

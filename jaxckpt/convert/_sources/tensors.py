@@ -9,8 +9,9 @@ from typing import Any
 from jaxckpt._errors import CheckpointError, ConversionError, NotFoundError, choices
 from jaxckpt._formats.source import Source
 from jaxckpt._loading.state_dict import LazyTensors, unread, unwrapped
-from jaxckpt._loading.torch_objects import import_torch, is_torch, with_nodes
+from jaxckpt._loading.torch_objects import with_nodes
 from jaxckpt._models.layers import LayerConfig
+from jaxckpt._models.pytorch import import_torch, is_torch
 from jaxckpt._tree.dtypes import HostArray
 from jaxckpt._tree.nodes import Array
 from jaxckpt.convert._sources.state_dicts import find_weights, read_torch
