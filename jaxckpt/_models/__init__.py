@@ -1,6 +1,7 @@
-"""All that jaxckpt knows of each model library.
+"""Everything that jaxckpt knows about each model library.
 
-`linen`, `nnx`, `haiku`, `equinox` and `stateful` are the adapters. Through them, `flattening`
-takes a user's tree apart, `building` puts it together again, and `weights` says what a model's
-leaves are for. No adapter imports its library unless the user's program already has.
+`linen`, `nnx`, `haiku`, `equinox`, `pytorch` and `stateful` each cover one library or kind of
+object. Using them, `flattening` turns a user's tree into nodes, `building` turns nodes back into a
+tree, and `weights` tells a model's parameters from its other leaves. To recognise an object, these
+modules look only at libraries that the user's program has already imported.
 """
