@@ -1,23 +1,32 @@
-"""What comes after loading weights, as small functions over optax.
+"""Helpers for fine-tuning and training, as small functions on top of optax.
 
     params, report = jaxckpt.load_pretrained("runs/base", params, skip="head")
     tx = training.freeze(optax.adamw(1e-3), trainable=report)
 
-Each takes the weights of Linen, NNX, Haiku or Equinox.
+The functions that take weights accept those of Linen, NNX, Haiku and Equinox.
 """
 
 from jaxckpt.training._average import average
 from jaxckpt.training._builders import build_loss, build_optimizer, build_schedule, fill_path
+from jaxckpt.training._divergence import DivergenceError, check_loss
 from jaxckpt.training._ema import ema_init, ema_update, ema_weights
 from jaxckpt.training._freezing import freeze, layer_order, unfreeze_gradually
-from jaxckpt.training._guard import DivergenceError, check_loss
 from jaxckpt.training._plateau import Plateau
 from jaxckpt.training._pretrained import load_pretrained
 from jaxckpt.training._reinitialize import reinitialize
-from jaxckpt.training._summary import count_parameters, summary
+from jaxckpt.training._summary import (
+    LeafSummary,
+    ModelSummary,
+    ParameterCount,
+    count_parameters,
+    summary,
+)
 
 __all__ = [
     "DivergenceError",
+    "LeafSummary",
+    "ModelSummary",
+    "ParameterCount",
     "Plateau",
     "average",
     "build_loss",

@@ -1,9 +1,9 @@
-"""The mean of the weights of several saves."""
+"""Averages the weights of several saves."""
 
 import math
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 
@@ -18,42 +18,87 @@ from jaxckpt._storage.location import PathLike
 from jaxckpt._tree.dtypes import HostArray, aligned_empty
 from jaxckpt._tree.fit import Fitting
 from jaxckpt._tree.nodes import Array, Branch, Constant, Node, is_none, leaves, path_name, type_name
+from jaxckpt._typing import PyTree
+from jaxckpt.training._leaves import WeightsT
 
-# Checksums are over blocks, so leaves smaller than this are read together.
+# Small leaves are read in batches of this size. Checksums cover whole blocks of a file, so reading
+# such leaves one by one would verify the same block many times.
 _BATCH_BYTES = 8 << 20
 
 
+class _WeightedSave(NamedTuple):
+    """One term of the mean.
+
+    Attributes:
+        leaf_for: For each leaf of the last save, this save's leaf at the same path.
+    """
+
+    source: Source
+    weight: float
+    leaf_for: dict[Node, Any]
+
+
+@overload
 def average(
     sources: Sequence[PathLike | SaveInfo],
     *,
     weights: Sequence[float] | None = None,
-    like: Any = None,
-) -> Any:
-    """Returns the mean of the `params` of several saves, in their dtypes.
+    like: None = None,
+) -> PyTree: ...
+@overload
+def average(
+    sources: Sequence[PathLike | SaveInfo],
+    *,
+    weights: Sequence[float] | None = None,
+    like: WeightsT,
+) -> WeightsT: ...
+def average(
+    sources: Sequence[PathLike | SaveInfo],
+    *,
+    weights: Sequence[float] | None = None,
+    like: PyTree = None,
+) -> PyTree:
+    """Averages the `params` of several saves.
 
-    It sums in float64, one leaf at a time, so it needs little more memory than its result. Leaves
-    that are not floating come from the last source.
+    It sums in float64, a few leaves at a time, so it never holds all the saves in memory. Leaves
+    that are not floating-point are taken from the last source.
 
     Args:
-        sources: `SaveInfo`s, as from `ckpt.history()`, or paths that `load` opens.
-        weights: How much each source counts. They are divided by their sum.
+        sources: `SaveInfo`s, as from `Checkpoint.history`, or paths that `load` can open. A tree
+            that has no `params` entry is averaged whole.
+        weights: The weight of each source. They are divided by their sum. By default, all equal.
         like: A template for the result, as for `load`, such as an NNX or Equinox module.
+
+    Returns:
+        The mean, in the stored dtypes.
 
     Raises:
         MismatchError: If the trees differ in their keys, shapes or dtypes.
+
+    Example:
+        >>> ckpt = jaxckpt.Checkpoint("runs/a")
+        >>> for step in (1, 2, 3):
+        ...     ckpt.save(jaxckpt.State(params={"w": jnp.float32(step)}, step=step))
+        >>> float(jaxckpt.training.average(ckpt.history()[-2:])["w"])
+        2.5
     """
-    if isinstance(sources, str | os.PathLike | SaveInfo) or not (sources := list(sources)):
+    is_single = isinstance(sources, str | os.PathLike | SaveInfo)
+    paths = [] if is_single else [s.path if isinstance(s, SaveInfo) else s for s in sources]
+    if not paths:
         raise CheckpointError(f"average needs a list of one or more saves, not {sources!r:.80}.")
-    shares = _checked_weights(weights, len(sources))
-    opened = [_params_of(s.path if isinstance(s, SaveInfo) else s) for s in sources]
+    weights = _checked_weights(weights, len(paths))
+    opened = [_params_of(path) for path in paths]
     last = opened[-1]
-    twins = [_paired_leaves(source, last) for source in opened]
-    root = _with_mean_floats(last.root, twins, shares)
+    saves = [
+        _WeightedSave(source, weight, _paired_leaves(source, last))
+        for source, weight in zip(opened, weights, strict=True)
+    ]
+    root = _with_mean_floats(last.root, saves)
 
     def read_means(nodes: Sequence[Array], boxes: object) -> dict[Array, HostArray]:
         means = dict(last.read([node for node in nodes if not node.is_inexact]))
         for batch in _batches([node for node in nodes if node.is_inexact]):
-            means.update(_means(batch, opened, twins, shares))
+            means.update(_means(batch, saves))
         return means
 
     mean = Source(last.label, root, loose=last.loose, read_parts=read_means)
@@ -77,7 +122,7 @@ def _checked_weights(weights: Sequence[float] | None, count: int) -> list[float]
 
 
 def _params_of(path: PathLike) -> Source:
-    """A tree with no `params` of its own, such as one from `jaxckpt.save`, is taken whole."""
+    """Opens the `params` of a save, or the whole tree if it has no such entry."""
     source = with_source(path, lambda found: found, ReadOptions(), ["params"])
     root = source.root
     if isinstance(root, Branch) and "params" in root.children:
@@ -93,7 +138,10 @@ def _paired_leaves(source: Source, last: Source) -> dict[Node, Node]:
     fitting = Fitting(loose=source.loose or last.loose)
     fitted = fitting.fit(source.root, last.root, ("params",))
     fitting.check(
-        source.label, last.label, "Only trees of one form can be averaged.", has_dtypes_option=False
+        source.label,
+        last.label,
+        "Only trees with the same keys, shapes and dtypes can be averaged.",
+        has_dtypes_option=False,
     )
     pairs: dict[Node, Node] = {}
     for (path, ours), (_, theirs) in zip(
@@ -108,18 +156,17 @@ def _paired_leaves(source: Source, last: Source) -> dict[Node, Node]:
     return pairs
 
 
-def _with_mean_floats(node: Node, twins: list[dict[Node, Node]], shares: list[float]) -> Node:
-    """Averages the Python floats, which the nodes hold themselves."""
+def _with_mean_floats(node: Node, saves: list[_WeightedSave]) -> Node:
+    """Averages the Python floats, which are stored in the tree itself and not as arrays."""
     if isinstance(node, Branch):
-        children = {k: _with_mean_floats(v, twins, shares) for k, v in node.children.items()}
+        children = {key: _with_mean_floats(child, saves) for key, child in node.children.items()}
         return Branch(node.kind, children, node.details, node.origin)
     if not isinstance(node, Constant) or not isinstance(node.value, float):
         return node
-    values: list[Any] = [getattr(twin[node], "value", None) for twin in twins]
-    if all(value == node.value for value in values):
+    if all(save.leaf_for[node].value == node.value for save in saves):
         return node
-    products = (share * value for share, value in zip(shares, values, strict=True) if share)
-    return Constant(sum(products) / sum(shares))
+    total = sum(save.weight * save.leaf_for[node].value for save in saves if save.weight)
+    return Constant(total / sum(save.weight for save in saves))
 
 
 def _batches(nodes: list[Array]) -> Iterator[list[Array]]:
@@ -135,24 +182,22 @@ def _batches(nodes: list[Array]) -> Iterator[list[Array]]:
         yield batch
 
 
-def _means(
-    batch: list[Array], sources: list[Source], twins: list[dict[Node, Any]], shares: list[float]
-) -> dict[Array, HostArray]:
-    is_complex = {node: node.stored_dtype.kind == "c" for node in batch}
-    sums = {node: np.zeros(node.shape, complex if is_complex[node] else float) for node in batch}
-    for source, twin, share in zip(sources, twins, shares, strict=True):
-        data = source.read([twin[node] for node in batch]) if share else {}
-        for node in batch if share else ():
-            _add_scaled(sums[node], data[twin[node]], share)
+def _means(batch: list[Array], saves: list[_WeightedSave]) -> dict[Array, HostArray]:
+    sums = {n: np.zeros(n.shape, complex if n.stored_dtype.kind == "c" else float) for n in batch}
+    # A save of weight 0 is not read, so that its NaNs cannot reach the mean.
+    for save in (save for save in saves if save.weight):
+        data = save.source.read([save.leaf_for[node] for node in batch])
+        for node in batch:
+            _add_scaled(sums[node], data[save.leaf_for[node]], save.weight)
     means = {node: aligned_empty(node.shape, node.stored_dtype) for node in batch}
     for node, mean in means.items():
-        sums[node] /= sum(shares)
+        sums[node] /= sum(save.weight for save in saves)
         mean[...] = sums[node]
     return means
 
 
-def _add_scaled(total: HostArray, values: HostArray, share: float) -> None:
-    """Works in pieces, so that no second array of the total's size is made."""
+def _add_scaled(total: HostArray, values: HostArray, weight: float) -> None:
+    """Does `total += weight * values` in pieces, so that no temporary array is as large."""
     flat, addend, piece = total.reshape(-1), values.reshape(-1), 1 << 18
     for start in range(0, flat.size, piece):
-        flat[start : start + piece] += addend[start : start + piece].astype(total.dtype) * share
+        flat[start : start + piece] += addend[start : start + piece].astype(total.dtype) * weight

@@ -1,7 +1,7 @@
-"""Names the leaves of any tree of weights, and picks some by a regex or a load report."""
+"""Names the arrays in a tree of weights, as in `params/head/kernel`, and selects some by name."""
 
 from collections.abc import Callable, Collection
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from jaxckpt._compat import jax_versions
 from jaxckpt._errors import CheckpointError, some
@@ -12,19 +12,26 @@ from jaxckpt._models.building import Builder
 from jaxckpt._models.flattening import flatten_template
 from jaxckpt._models.weights import arrays_of
 from jaxckpt._tree.nodes import Array, path_name
+from jaxckpt._typing import PyTree
+
+WeightsT = TypeVar("WeightsT")
+"""The type of a model's weights, for a function that returns them in the form it was given."""
 
 LeafSelection: TypeAlias = Skips | Report
+"""Regexes that match whole components of a name, or a load report for the leaves not loaded."""
 
 
-def named_leaves(tree: Any) -> dict[str, Any]:
+def named_leaves(tree: PyTree) -> dict[str, Any]:
+    """Returns each array by its name, without any NNX variable or Linen box around it."""
     root = flatten_template(tree, "The weights")
     return {path_name(path): _value(node, box) for path, node, box in arrays_of(root)}
 
 
-def map_named(function: Callable[[str, Any], Any], tree: Any) -> Any:
-    """Returns a copy with `function(name, leaf)` for each array. Shared weights stay shared.
+def map_named(function: Callable[[str, Any], Any], tree: PyTree) -> PyTree:
+    """Returns a copy of a tree in which each array is replaced by `function(name, array)`.
 
-    A weight with several names takes the first result that is not the weight itself.
+    An NNX variable that is shared under several names stays shared. It takes the first result that
+    is not the original array.
     """
     root = flatten_template(tree, "The weights")
     places = list(arrays_of(root))
@@ -45,28 +52,47 @@ def _value(node: Array, box: Any) -> Any:
     return box[...] if jax_versions.is_ref(box) else node.origin
 
 
-def relative(name: str) -> str:
-    """Returns a name that is the same in whole variables and in their `params`."""
+def parent(name: str) -> str:
+    return name.rpartition("/")[0]
+
+
+def last_part(name: str) -> str:
+    return name.rpartition("/")[2]
+
+
+def without_params_prefix(name: str) -> str:
+    """Returns a name that is the same whether the tree is `variables` or `variables["params"]`."""
     return name.removeprefix("params/")
 
 
 def layer_of(name: str) -> str:
-    return relative(name).rpartition("/")[0] or relative(name)
+    """Returns the layer that a leaf belongs to. A leaf at the top level is a layer of its own."""
+    name = without_params_prefix(name)
+    return parent(name) or name
 
 
-def selected(names: Collection[str], selection: LeafSelection, argument: str) -> set[str]:
-    """Returns the names that a regex matches, or that a report does not list as loaded."""
+def select_names(names: Collection[str], selection: LeafSelection, argument: str) -> set[str]:
+    """Returns the names that a selection picks, and raises if it picks none.
+
+    Args:
+        argument: The name of the user's argument, for error messages.
+    """
     if isinstance(selection, Report):
-        loaded = set(map(relative, selection.loaded))
-        found = {name for name in names if relative(name) not in loaded}
+        loaded = set(map(without_params_prefix, selection.loaded))
+        found = {name for name in names if without_params_prefix(name) not in loaded}
         if len(found) == len(names):
-            raise CheckpointError(f"The report in {argument} is of other weights than these.")
+            raise CheckpointError(
+                f"The report passed as {argument} belongs to another model: none of the leaves "
+                "that it lists as loaded is among these weights."
+            )
         reason = "the report lists every leaf as loaded"
     else:
         matches = name_matcher(selection, argument)
-        found = {name for name in names if matches(name, relative(name))}
+        found = {name for name in names if matches(name, without_params_prefix(name))}
         layers = some([*dict.fromkeys(map(layer_of, names))], 12)
-        reason = f"{selection!r} matches no whole part of a name. The layers are {layers}"
+        reason = (
+            f"{selection!r} matches no whole component of a leaf's path. The layers are {layers}"
+        )
     if not found:
         raise CheckpointError(f"Nothing is picked for {argument}: {reason}.")
     return found

@@ -1,27 +1,48 @@
 """A learning rate that drops when validation stops improving."""
 
+from __future__ import annotations
+
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxckpt._errors import CheckpointError
+from jaxckpt._typing import PyTree
+
+if TYPE_CHECKING:
+    import optax
+
+_OptimizerStateT = TypeVar("_OptimizerStateT")
 
 
 @dataclasses.dataclass(frozen=True)
 class Plateau:
-    """optax's `reduce_on_plateau`, stepped by validations instead of by updates.
+    """Lowers the learning rate when a validation metric stops improving.
 
-    Its state is part of the optimizer's, and so is checkpointed with it.
+    This is optax's `reduce_on_plateau`, advanced once per validation instead of once per update.
+    Its state is part of the optimizer's state, and so is checkpointed with it.
 
-    Attributes:
-        rate: The learning rate at first.
-        factor: What each drop multiplies it by.
-        patience: How many validations may fail to improve. The next one that does brings a drop.
-        threshold: The share by which a value must be under the best, to count as better.
-        cooldown: How many validations after a drop are not counted.
+    Args:
+        rate: The initial learning rate. Give the optimizer the same rate.
+        factor: What each drop multiplies the rate by.
+        patience: How many validations in a row may fail to improve. One more lowers the rate.
+        threshold: To count as an improvement, a value must be below the best so far by this
+            fraction of the best.
+        cooldown: How many validations after a drop do not count toward `patience`.
         final: The lowest rate.
+
+    Example:
+        >>> plateau = jaxckpt.training.Plateau(1.0, factor=0.5, patience=1)
+        >>> state = plateau.wrap(optax.sgd(plateau.rate)).init(jnp.ones(2))
+        >>> for val_loss in (0.9, 0.9, 0.9):
+        ...     state = plateau.observe(state, val_loss)
+        ...     print(plateau.current_rate(state))
+        1.0
+        1.0
+        0.5
     """
 
     rate: float
@@ -32,60 +53,105 @@ class Plateau:
     final: float = 0.0
 
     def __post_init__(self) -> None:
-        is_sound = (
-            0 <= self.final <= self.rate > 0 and 0 < self.factor < 1 and 0 < self.threshold < 1
-        )
-        if not is_sound or min(self.patience, self.cooldown) < 0:
+        has_valid_rates = self.rate > 0 and 0 <= self.final <= self.rate
+        has_valid_fractions = 0 < self.factor < 1 and 0 < self.threshold < 1
+        if not (has_valid_rates and has_valid_fractions) or min(self.patience, self.cooldown) < 0:
             raise CheckpointError(
-                f"{self} needs factor and threshold between 0 and 1, and 0 <= final <= rate."
+                f"{self} needs factor and threshold between 0 and 1, rate > 0, "
+                "0 <= final <= rate, and patience and cooldown of at least 0."
             )
 
-    def _rule(self) -> Any:
+    def _reduce_on_plateau(self) -> optax.GradientTransformationExtraArgs:
         import optax
 
         return optax.contrib.reduce_on_plateau(
-            self.factor,
-            self.patience + 1,
-            self.threshold,
-            0,
-            self.cooldown,
-            1,
-            self.final / self.rate,
+            factor=self.factor,
+            # optax drops the rate on reaching its patience, and PyTorch only on exceeding it.
+            patience=self.patience + 1,
+            rtol=self.threshold,
+            atol=0,
+            cooldown=self.cooldown,
+            accumulation_size=1,
+            min_scale=self.final / self.rate,
         )
 
-    def wrap(self, tx: Any) -> Any:
-        """Returns `tx`, whose learning rate is `rate`, with its updates scaled by the drops."""
+    def wrap(self, tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+        """Adds the plateau to an optimizer.
+
+        Args:
+            tx: An optimizer whose learning rate is `rate`.
+
+        Returns:
+            An optimizer that scales the updates of `tx` by the drops so far.
+
+        Example:
+            >>> tx = jaxckpt.training.Plateau(1e-3).wrap(optax.adam(1e-3))
+        """
         import optax
 
-        def init(params: Any) -> Any:
-            # optax starts from infinity, which `check_finite` would refuse.
+        def init(params: PyTree) -> PyTree:
+            # optax's initial best value is infinity, which `check_finite` would refuse to save.
             highest = jnp.asarray(jnp.finfo(jnp.float32).max)
-            return self._rule().init(jnp.zeros((), jnp.float32))._replace(best_value=highest)
+            state = self._reduce_on_plateau().init(jnp.zeros((), jnp.float32))
+            return state._replace(best_value=highest)
 
-        def update(updates: Any, state: Any, params: Any = None) -> Any:
+        def update(updates: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
             return jax.tree.map(lambda u: (state.scale * u).astype(u.dtype), updates), state
 
         return optax.chain(tx, optax.GradientTransformation(init, update))
 
-    def observe(self, optimizer_state: Any, value: Any) -> Any:
-        """Returns the optimizer's state after a validation. A lower `value` is better."""
-        self.current_rate(optimizer_state)
+    def observe(self, optimizer_state: _OptimizerStateT, value: ArrayLike) -> _OptimizerStateT:
+        """Records the result of one validation, and lowers the rate if that is due.
 
-        def step(state: Any) -> Any:
-            if not _is_ours(state):
+        Args:
+            optimizer_state: The state of an optimizer from `wrap`.
+            value: The validation metric. Lower is better, so for an accuracy pass `1 - accuracy`.
+
+        Returns:
+            The new optimizer state.
+
+        Example:
+            >>> plateau = jaxckpt.training.Plateau(1e-3)
+            >>> state = plateau.wrap(optax.adam(1e-3)).init(jnp.ones(2))
+            >>> state = plateau.observe(state, 0.7)
+        """
+        _plateau_state(optimizer_state)  # Raises if there is none.
+
+        def advance(state: Any) -> Any:
+            if not _is_plateau_state(state):
                 return state
-            # An `nnx.Optimizer` wraps each array in a variable.
+            # An `nnx.Optimizer` wraps each array in a variable, which optax cannot take.
             leaves, structure = jax.tree.flatten(state)
-            _, after = self._rule().update((), type(state)(*leaves), value=value)
+            _, after = self._reduce_on_plateau().update((), type(state)(*leaves), value=value)
             return jax.tree.unflatten(structure, after)
 
-        return jax.tree.map(step, optimizer_state, is_leaf=_is_ours)
+        result: _OptimizerStateT = jax.tree.map(advance, optimizer_state, is_leaf=_is_plateau_state)
+        return result
 
-    def current_rate(self, optimizer_state: Any) -> Any:
-        for state in filter(_is_ours, jax.tree.leaves(optimizer_state, is_leaf=_is_ours)):
-            return self.rate * jax.tree.leaves(state.scale)[0]
-        raise CheckpointError("This optimizer has no plateau in it. Build it with Plateau.wrap.")
+    def current_rate(self, optimizer_state: PyTree) -> jax.Array:
+        """Reads the learning rate from an optimizer's state.
+
+        Args:
+            optimizer_state: The state of an optimizer from `wrap`.
+
+        Returns:
+            The rate after the drops so far, as a scalar array.
+
+        Example:
+            >>> plateau = jaxckpt.training.Plateau(0.5)
+            >>> float(plateau.current_rate(plateau.wrap(optax.sgd(0.5)).init(jnp.ones(2))))
+            0.5
+        """
+        scale: jax.Array = jax.tree.leaves(_plateau_state(optimizer_state).scale)[0]
+        return self.rate * scale
 
 
-def _is_ours(state: Any) -> bool:
+def _plateau_state(optimizer_state: PyTree) -> PyTree:
+    for node in jax.tree.leaves(optimizer_state, is_leaf=_is_plateau_state):
+        if _is_plateau_state(node):
+            return node
+    raise CheckpointError("This optimizer has no plateau in it. Build it with Plateau.wrap.")
+
+
+def _is_plateau_state(state: object) -> bool:
     return "plateau_count" in getattr(state, "_fields", ())

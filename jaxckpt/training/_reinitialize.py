@@ -1,104 +1,135 @@
-"""Gives chosen layers fresh weights."""
+"""Draws new initial weights for selected layers."""
 
 import math
 import zlib
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.nn.initializers import Initializer
 
 from jaxckpt._errors import CheckpointError, choices, warn
-from jaxckpt.training._layers import BIASES, KERNELS, KernelLayout, last_part, layers_of, parent
+from jaxckpt._models import equinox
+from jaxckpt.training._kernels import BIASES, KERNELS, LAYER_WEIGHTS, KernelLayout, kernel_layouts
 from jaxckpt.training._leaves import (
     LeafSelection,
+    WeightsT,
+    last_part,
     map_named,
     named_leaves,
-    relative,
-    selected,
+    parent,
+    select_names,
+    without_params_prefix,
 )
+
+_BIAS_NAMES = ("zero", "uniform_positive", "uniform_symmetric")
 
 
 def reinitialize(
-    params: Any,
+    params: WeightsT,
     layers: LeafSelection,
     key: jax.Array,
     *,
-    kernel: str | Callable[..., Any] = "xavier_uniform",
+    kernel: str | Initializer = "xavier_uniform",
     std: float | None = None,
     bias: str | float = "zero",
     bound: float | None = None,
-) -> Any:
-    """Returns `params` with new kernels and biases in some layers, in their dtypes and shardings.
+) -> WeightsT:
+    """Draws new kernels and biases for some layers.
 
-    A chosen norm gets a scale of 1 and a bias of 0. Statistics and bare parameters stay. Each
-    layer of a scanned stack is drawn by its own fans.
+    A selected normalization layer gets a scale of 1 and a bias of 0. Running statistics, and
+    parameters that are not a kernel, an embedding, a bias or a scale, keep their values. In a
+    scanned stack, each layer is drawn with its own fan-in and fan-out.
 
     Args:
-        layers: Regexes for whole parts of a name, or a load report for what it did not load.
-        key: With each leaf's name, it decides that leaf's values.
-        kernel: `"xavier_uniform"`, `"xavier_normal"`, `"normal"` with `std`, or a JAX initializer.
-        bias: `"zero"`, a constant, `"uniform_positive"` or `"uniform_symmetric"`.
-        bound: The end of a uniform bias's range. By default, `1 / sqrt(fan_in)`.
+        params: The weights. They are not modified.
+        layers: A regex, or several, that match whole components of a leaf's path. Or the report
+            from `load_pretrained`, to select the leaves that were not loaded.
+        key: A random key. Each leaf's values depend on this key and the leaf's path, and not on
+            which other leaves are selected.
+        kernel: `"xavier_uniform"`, `"xavier_normal"`, `"normal"`, or a JAX initializer.
+        std: The standard deviation for `kernel="normal"`, which needs it.
+        bias: `"zero"`, a constant, `"uniform_positive"` for the range from 0 to `bound`, or
+            `"uniform_symmetric"` for the range from `-bound` to `bound`.
+        bound: The limit of a uniform bias. By default, `1 / sqrt(fan_in)`.
+
+    Returns:
+        A copy of `params` with the new values, in the same dtypes and shardings.
+
+    Example:
+        >>> layer = {"kernel": jnp.ones((4, 2)), "bias": jnp.ones(2)}
+        >>> params = {"body": layer, "head": layer}
+        >>> params = jaxckpt.training.reinitialize(params, "head", jax.random.key(0))
+        >>> params["body"]["bias"].tolist(), params["head"]["bias"].tolist()
+        ([1.0, 1.0], [0.0, 0.0])
     """
-    draw, leaves = _kernel_initializer(kernel, std), named_leaves(params)
-    lows = {"zero": 0, "uniform_positive": 0, "uniform_symmetric": -1}
-    if isinstance(bias, str) and bias not in lows:
-        raise CheckpointError(f"There is no bias {bias!r}. {choices(bias, lows)}")
-    known = [name for name in leaves if last_part(name) in (*KERNELS, *BIASES, "scale")]
-    chosen = selected(known, layers, "layers")
-    found = layers_of({name: leaf.shape for name, leaf in leaves.items()}, params)
-    for layer in {found[parent(name)] for name in chosen if parent(name) in found}:
-        if layer.doubt:
-            warn(layer.doubt)
+    initializer, leaves = _kernel_initializer(kernel, std), named_leaves(params)
+    if isinstance(bias, str) and bias not in _BIAS_NAMES:
+        raise CheckpointError(f"There is no bias {bias!r}. {choices(bias, _BIAS_NAMES)}")
+    chosen = select_names([n for n in leaves if last_part(n) in LAYER_WEIGHTS], layers, "layers")
+    shapes = {name: leaf.shape for name, leaf in leaves.items()}
+    layouts = kernel_layouts(shapes, equinox.is_module(params))
+    for layer in layouts.keys() & map(parent, chosen):
+        if layouts[layer].warning:
+            warn(layouts[layer].warning)
 
-    def fresh(name: str, leaf: Any) -> Any:
-        if name not in chosen:
-            return leaf
-        own = jax.random.fold_in(key, zlib.crc32(relative(name).encode()))
-        layer, is_bias = found.get(parent(name)), last_part(name) in BIASES
-        if layer is not None and layer.kernel == name:
-            values = _drawn(draw, own, layer).reshape(leaf.shape)
-        elif last_part(name) in KERNELS and last_part(name) != "weight":
-            values = draw(own, (1, leaf.size), jnp.float32).reshape(leaf.shape)
-        elif not is_bias or layer is None or bias == "zero":
-            values = jnp.full(leaf.shape, float(not is_bias))
-        elif isinstance(bias, str):
-            high = 1 / math.sqrt(math.prod(layer.fan_shape[:-1])) if bound is None else bound
-            values = jax.random.uniform(own, leaf.shape, jnp.float32, lows[bias] * high, high)
-        else:
-            values = jnp.full(leaf.shape, bias)
-        if isinstance(leaf, np.ndarray):
-            return np.array(values, leaf.dtype)
-        is_placed = not isinstance(leaf, jax.core.Tracer) and getattr(leaf, "committed", True)
-        return jax.device_put(values.astype(leaf.dtype), leaf.sharding if is_placed else None)
+    def draw(name: str) -> jax.Array:
+        leaf_key = jax.random.fold_in(key, zlib.crc32(without_params_prefix(name).encode()))
+        shape, layout, role = shapes[name], layouts.get(parent(name)), last_part(name)
+        if layout is not None and layout.kernel == name:
+            return _draw_kernel(initializer, leaf_key, layout).reshape(shape)
+        if role in KERNELS and role != "weight":
+            # A kernel with no layout, such as a vector, is drawn as a layer with one input.
+            return initializer(leaf_key, (1, math.prod(shape)), jnp.float32).reshape(shape)
+        if role not in BIASES:
+            return jnp.full(shape, 1.0)  # A norm's scale.
+        if layout is None or bias == "zero":
+            return jnp.full(shape, 0.0)
+        if not isinstance(bias, str):
+            return jnp.full(shape, bias)
+        high = 1 / math.sqrt(math.prod(layout.fan_shape[:-1])) if bound is None else bound
+        low = -high if bias == "uniform_symmetric" else 0
+        return jax.random.uniform(leaf_key, shape, jnp.float32, low, high)
 
-    return map_named(fresh, params)
-
-
-def _drawn(draw: Any, key: jax.Array, layer: KernelLayout) -> Any:
-    """Returns the values of a kernel, or of each in its stack, in their stored order."""
-
-    def one(key: jax.Array) -> Any:
-        values = draw(key, layer.fan_shape, jnp.float32)
-        return jnp.moveaxis(values, (-1, -2), (0, 1)) if layer.is_output_first else values
-
-    if not layer.stack:
-        return one(key)
-    return jnp.stack([one(own) for own in jax.random.split(key, math.prod(layer.stack))])
+    result: WeightsT = map_named(
+        lambda name, leaf: _placed_like(leaf, draw(name)) if name in chosen else leaf, params
+    )
+    return result
 
 
-def _kernel_initializer(kernel: Any, std: float | None) -> Any:
+def _placed_like(leaf: Any, values: jax.Array) -> Any:
+    """Returns `values` with the array type, dtype and sharding of the leaf that they replace."""
+    if isinstance(leaf, np.ndarray):
+        return np.array(values, leaf.dtype)
+    is_committed = not isinstance(leaf, jax.core.Tracer) and getattr(leaf, "committed", True)
+    return jax.device_put(values.astype(leaf.dtype), leaf.sharding if is_committed else None)
+
+
+def _draw_kernel(initializer: Initializer, key: jax.Array, layout: KernelLayout) -> jax.Array:
+    """Returns a kernel's values in their stored order, which only need reshaping."""
+
+    def draw_one(key: jax.Array) -> jax.Array:
+        values = initializer(key, layout.fan_shape, jnp.float32)
+        return jnp.moveaxis(values, (-1, -2), (0, 1)) if layout.is_output_first else values
+
+    if not layout.stack:
+        return draw_one(key)
+    return jnp.stack([draw_one(each) for each in jax.random.split(key, math.prod(layout.stack))])
+
+
+def _kernel_initializer(kernel: str | Initializer, std: float | None) -> Initializer:
     if (kernel == "normal") != (std is not None):
-        raise CheckpointError('kernel="normal" and std= go together.')
+        raise CheckpointError('kernel="normal" needs std=, and no other kernel takes it.')
+    if callable(kernel):
+        return kernel
     initializers = jax.nn.initializers
     named = {
         "xavier_uniform": initializers.xavier_uniform(),
-        # Not truncated, unlike JAX's own, and so the same as PyTorch's.
+        # JAX's own `xavier_normal` is truncated. This one is not, and so matches PyTorch's.
         "xavier_normal": initializers.variance_scaling(1, "fan_avg", "normal"),
         "normal": initializers.normal(std or 0),
     }
-    if not callable(kernel) and kernel not in named:
+    if kernel not in named:
         raise CheckpointError(f"There is no kernel {kernel!r}. {choices(kernel, named)}")
-    return kernel if callable(kernel) else named[kernel]
+    return named[kernel]

@@ -19,7 +19,7 @@ ENDINGS = {
     "checkpoints.md": ["[3, 4, 5]"],
     "analysis.md": ["accuracy 0.8, coverage 0.9"],
     "converting.md": ["4 loaded", "1"],
-    "finetuning.md": ["15 trainable, 36 frozen", "1"],
+    "finetuning.md": ["15 trainable, 36 frozen", "1", "0.0005", "0.0001"],
     "format.md": ["('dense', 'kernel') (2, 3) 15.0\n('half',) (2,) 2.0"],
     "four-files.md": ["[0 1 2]"],
     "moving.md": ["", "7", "7", "7"],
