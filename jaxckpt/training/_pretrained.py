@@ -1,10 +1,10 @@
-"""Copies what fits from any checkpoint into a model's weights."""
+"""Copies pretrained weights, from any checkpoint, into a model that may differ from theirs."""
 
 import dataclasses
 import os
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxckpt._errors import CheckpointError, MismatchError
 from jaxckpt._formats.files import ReadOptions
@@ -19,19 +19,29 @@ from jaxckpt._models import equinox, haiku, nnx, weights
 from jaxckpt._models.pytorch import is_torch
 from jaxckpt._models.weights import ModelWeights, open_weights
 from jaxckpt._run.opening import with_source
+from jaxckpt._storage.location import PathLike
 from jaxckpt._tree.assemble import assemble
 from jaxckpt._tree.fit import Fitting
 from jaxckpt._tree.nodes import Array, Branch, Node, arrays, leaves, type_name
+from jaxckpt._typing import PyTree
 from jaxckpt.convert import from_torch
+from jaxckpt.training._leaves import WeightsT
 
-_NO_WEIGHTS = re.compile(r"opt(im\w*|_\w*)?|step|epoch|count|extras|tx|rngs?|key|metrics|ema\w*")
-_BARE = ("tree", "equinox")
+# The entries of a training state, beside `params`, that hold no weights of the model.
+_NOT_WEIGHTS = re.compile(r"opt(im\w*|_\w*)?|step|epoch|count|extras|tx|rngs?|key|metrics|ema\w*")
 _TORCH_NAME = re.compile(r"(^|[._])(weight|running_mean)(_\w+)?$")
 
 
+class _SourceArray(NamedTuple):
+    """An array of the source, with the name that it had before `rename`."""
+
+    name: str
+    node: Array
+
+
 def load_pretrained(
-    source: Any,
-    like: Any,
+    source: PathLike | PyTree,
+    like: WeightsT,
     *,
     key: str | None = None,
     rename: Renames = (),
@@ -40,36 +50,58 @@ def load_pretrained(
     layouts: Mapping[str, str] | None = None,
     tied: Mapping[str, str] | None = None,
     trusted: bool = False,
-) -> tuple[Any, Report]:
-    """Returns `like` with the weights of `source` that fit it, and a report.
+) -> tuple[WeightsT, Report]:
+    """Copies pretrained weights into a model, and reports which leaves were loaded.
 
-    Leaves that are not loaded keep their values. All keep their dtypes and shardings.
+    JAX weights are matched by their exact paths. PyTorch weights go through `from_torch`, which
+    matches them by names and shapes.
 
     Args:
-        source: A run, a save, any JAX or PyTorch file or Hub id, or weights in memory.
-        like: Parameters; or whole variables, an NNX or Equinox module or Haiku's pair, which
-            take the source's model state too.
-        key: Where in the source the weights are, dotted: `"extras.ema.average"`.
-        rename, skip, strict, layouts, tied: As for `from_torch`, which PyTorch sources go through.
+        source: The path of a run, a save, or a JAX or PyTorch file; a Hub id; or weights in memory.
+            A run means its latest save.
+        like: The model's weights, which are not modified. Linen variables, an NNX or Equinox
+            module and Haiku's `(params, state)` receive the source's model state too. Parameters
+            alone do not. An Equinox module cannot receive PyTorch weights.
+        key: The part of the source that holds the weights, such as `"extras.ema.average"`.
+        rename: `(regex, replacement)` pairs, applied in order to the source's names.
+        skip: A regex, or several, for the leaves to leave out on both sides. Each must match whole
+            components of a path.
+        strict: Whether to raise if a leaf that is not skipped is missing from the source, has no
+            place in `like`, or does not fit.
+        layouts: For PyTorch sources only, as for `from_torch`.
+        tied: For PyTorch sources only, as for `from_torch`.
         trusted: Whether a pickle that jaxckpt did not write may run code.
 
+    Returns:
+        A copy of `like` with the loaded weights, and a `Report`. Leaves that were not loaded keep
+        their values. Every leaf keeps its dtype and sharding.
+
     Raises:
-        MismatchError: If nothing is loaded, or with `strict` if anything is left over.
+        MismatchError: If nothing is loaded or, with `strict`, if a leaf is left unmatched.
+
+    Example:
+        >>> jaxckpt.save("runs/base", {"body": jnp.ones(2), "head": jnp.ones(10)})
+        >>> params = {"body": jnp.zeros(2), "head": jnp.zeros(3)}
+        >>> params, report = jaxckpt.load_pretrained("runs/base", params, skip="head")
+        >>> params["body"].tolist(), report.loaded, report.skipped
+        ([1.0, 1.0], ['body'], ['head'])
     """
     rules, target = NameRules.of(rename, skip), open_weights(like)
 
-    def read(found: Source) -> tuple[Any, Report] | None:
+    def load_unless_torch(found: Source) -> tuple[WeightsT, Report] | None:
         if not (found.is_own_save or found.is_state) and _is_from_torch(found.root, target):
             return None
         if layouts or tied:
-            raise CheckpointError(f"layouts= and tied= are for PyTorch, and {found.label} is not.")
+            raise CheckpointError(
+                f"layouts= and tied= are for PyTorch weights, but {found.label} holds JAX weights."
+            )
         return _load(found, key, target, rules, strict)
 
     if isinstance(source, str | os.PathLike):
         fields = FIELDS if key else ("params", "model_state")
-        result = with_source(source, read, ReadOptions(trusted), fields)
+        result = with_source(source, load_unless_torch, ReadOptions(trusted), fields)
     else:
-        result = None if is_torch(source, "nn.Module") else read(_in_memory(source))
+        result = None if is_torch(source, "nn.Module") else load_unless_torch(_in_memory(source))
     if result is None:
         options: dict[str, Any] = {"key": key, "strict": strict, "layouts": layouts, "tied": tied}
         conversion = from_torch(source, like, rename=rules.renames, skip=skip, **options)
@@ -77,112 +109,136 @@ def load_pretrained(
     return result
 
 
-def _in_memory(source: Any) -> Source:
+def _in_memory(source: PyTree) -> Source:
     is_model = nnx.is_a(source, "Module") or nnx.is_a(source, "State") or equinox.is_module(source)
-    return Source.of(
-        weights.model_of(source).tree if is_model else with_nodes(source), "the source"
-    )
+    tree = weights.model_of(source).tree if is_model else with_nodes(source)
+    return Source.of(tree, "the source")
 
 
 def _is_from_torch(root: Node, target: ModelWeights) -> bool:
-    """safetensors and NumPy arrays may be either side's, so there the names must tell."""
+    """Whether the source has torch tensors, or PyTorch's names where the target does not.
+
+    The names matter because safetensors files and NumPy arrays can come from either framework.
+    """
     if any(map(is_torch_tensor, arrays(root))):
         return True
-    own = {".".join(leaf.parts) for leaf in target.leaves.values()}
+    target_names = {".".join(leaf.parts) for leaf in target.leaves.values()}
+    target_names |= {name.rpartition(".")[2] for name in target_names}
     names = [str(path[-1]) for path, _ in leaves(root) if path and len(path) <= 2]
-    ends = {name.rpartition(".")[2] for name in own}
-    return any(_TORCH_NAME.search(n) and n not in own and n not in ends for n in names)
-
-
-def _sections(node: Node) -> dict[str, Node]:
-    """Divides a training state into `params` and the collections of its model state."""
-    children = {str(k): v for k, v in node.children.items()} if isinstance(node, Branch) else {}
-    if children.keys() == {"0", "1"} and haiku.is_pair(node):
-        return {"params": children["0"], "state": children["1"]}
-    if not isinstance(children.get("params"), Branch):
-        return {"params": node}
-    sections = _sections(children.pop("params"))
-    if isinstance(state := children.pop("model_state", None), Branch):
-        is_linen = "batch_stats" in state.children
-        sections |= {str(k): v for k, v in state.children.items()} if is_linen else {"state": state}
-    others = {k: v for k, v in children.items() if isinstance(v, Branch)}
-    return sections | {k: v for k, v in others.items() if not _NO_WEIGHTS.fullmatch(k)}
-
-
-def _named(root: Node, target: ModelWeights, rules: NameRules) -> dict[str, tuple[str, Array]]:
-    """Returns the source's arrays with their own names, under those that the target would use."""
-    found: dict[str, tuple[str, Array]] = {}
-    for section, tree in _sections(root).items():
-        for path, node in leaves(tree):
-            if not isinstance(node, Array) or node.kind == "key" or "rngs" in path:
-                continue
-            own = "/".join(map(str, path))
-            is_bare = target.form == "nnx" or (target.form in _BARE and section == "params")
-            start = "" if is_bare else f"{section}/"
-            new = start + rules.renamed(own)
-            new = rules.renamed(new) if new == start + own else new
-            # Other tools store flat or dotted names, and NNX's variables as `{"value": x}`.
-            spellings = [
-                spelling
-                for name in (new, new.removeprefix(start), new.removeprefix(f"{start}params/"))
-                for spelling in (name, name.replace(".", "/"), name.removesuffix("/value"))
-            ]
-            name = next(filter(target.leaves.__contains__, spellings), new)
-            if found.setdefault(name, (start + own, node))[1] is not node:
-                raise CheckpointError(f"{found[name][0]} and {start + own} would both be {name}.")
-    return found
+    return any(_TORCH_NAME.search(name) and name not in target_names for name in names)
 
 
 def _load(
     source: Source, key: str | None, target: ModelWeights, rules: NameRules, strict: bool
-) -> tuple[Any, Report]:
+) -> tuple[PyTree, Report]:
     root = source.root if key is None else descend(source.root, key.replace("/", "."), source.label)
-    stored, report = _named(root, target, rules), Report()
-    wanted = {name: leaf for name, leaf in target.leaves.items() if leaf.purpose != "random"}
-    for name in [*wanted, *stored]:
-        own = stored[name][0] if name in stored else name
-        names = (name, own, own.partition("/")[2] if target.form in ("variables", "pair") else own)
-        if any(map(rules.skips_tensor, names)) or (
-            name in wanted and rules.skips_leaf(wanted[name])
-        ):
-            add_path(report, "skipped", name, "keeps its value" if name in wanted else "")
-    skipped = set(report.skipped)
-    saved: dict[Any, Node] = {n: node for n, (_, node) in stored.items() if n not in skipped}
-    template: dict[Any, Node] = {n: leaf.node for n, leaf in wanted.items() if n not in skipped}
-    fitting = Fitting("cast")
-    fitting.fit(Branch("dict", saved), Branch("dict", template))
-    for difference in fitting.differences:
-        cause = difference.cause if difference.cause in ("missing", "unexpected") else "mismatched"
-        add_path(report, cause, str(difference.path[0]), str(difference))
-    pairs = {}
-    for name in template:
-        if name in stored and (node := stored[name][1]) in fitting.targets:
-            if node.is_inexact == (goal := wanted[name].node).is_inexact:
-                pairs[name] = node, goal
-                add_path(report, "loaded", name, f"from {stored[name][0]}")
-            else:
-                add_path(
-                    report, "mismatched", name, f"saved {type_name(node)}, wanted {type_name(goal)}"
-                )
-    if complaint := leftovers_message(report, source.label, strict, _advice(report, target)):
-        raise MismatchError(complaint)
+    stored = _by_target_name(root, target, rules)
+    report = _match(stored, target, rules)
+    problem = leftovers_message(report, source.label, strict, _advice(report, target))
+    if problem:
+        raise MismatchError(problem)
+    pairs = {name: (stored[name].node, target.leaves[name].node) for name in report.loaded}
     note_narrowed(report, [n for n, (node, goal) in pairs.items() if node.nbytes > goal.nbytes])
     read = source.lookup([node for node, _ in pairs.values()])
     values = {}
     for name, (node, goal) in pairs.items():
         host = cast(read(node), goal.stored_dtype, name)
         goal = dataclasses.replace(goal, weak=False)
-        # Weights that were given in memory stay the caller's own.
-        values[name] = assemble(
-            goal, {goal: host if source.is_own_save or callable(node.origin) else host.copy()}
-        )
+        # The result must not share memory with weights that the caller passed in.
+        is_read_from_file = source.is_own_save or callable(node.origin)
+        values[name] = assemble(goal, {goal: host if is_read_from_file else host.copy()})
     return target.build(values), report
 
 
+def _collections(node: Node) -> dict[str, Node]:
+    """Splits a training state into `params` and the collections of its model state."""
+    children = {str(k): v for k, v in node.children.items()} if isinstance(node, Branch) else {}
+    if children.keys() == {"0", "1"} and haiku.is_pair(node):
+        return {"params": children["0"], "state": children["1"]}
+    if not isinstance(children.get("params"), Branch):
+        return {"params": node}
+    found = _collections(children.pop("params"))
+    state = children.pop("model_state", None)
+    if isinstance(state, Branch):
+        is_linen = "batch_stats" in state.children
+        found |= {str(k): v for k, v in state.children.items()} if is_linen else {"state": state}
+    others = {k: v for k, v in children.items() if isinstance(v, Branch)}
+    return found | {k: v for k, v in others.items() if not _NOT_WEIGHTS.fullmatch(k)}
+
+
+def _by_target_name(root: Node, target: ModelWeights, rules: NameRules) -> dict[str, _SourceArray]:
+    """Returns the source's weights, each under the name that it would have in the target."""
+    found: dict[str, _SourceArray] = {}
+    for collection, tree in _collections(root).items():
+        is_bare_params = target.form in ("tree", "equinox") and collection == "params"
+        prefix = "" if target.form == "nnx" or is_bare_params else f"{collection}/"
+        for path, node in leaves(tree):
+            if not isinstance(node, Array) or node.kind == "key" or "rngs" in path:
+                continue
+            inner = "/".join(map(str, path))
+            name = _target_name(prefix, inner, target, rules)
+            first = found.setdefault(name, _SourceArray(prefix + inner, node))
+            if first.node is not node:
+                raise CheckpointError(
+                    f"The source's {first.name} and {prefix + inner} would both be {name}."
+                )
+    return found
+
+
+def _target_name(prefix: str, inner: str, target: ModelWeights, rules: NameRules) -> str:
+    """Applies `rename` to a name, and returns the spelling of the result that the target has.
+
+    Args:
+        prefix: The collection and a slash, or nothing if the target's names have no collection.
+        inner: The source's name for the array within that collection.
+    """
+    renamed = prefix + rules.renamed(inner)
+    if renamed == prefix + inner:
+        renamed = rules.renamed(renamed)
+    # Other tools store flat or dotted names, and an NNX variable as `{"value": array}`.
+    for name in (renamed, renamed.removeprefix(prefix), renamed.removeprefix(f"{prefix}params/")):
+        for spelling in (name, name.replace(".", "/"), name.removesuffix("/value")):
+            if spelling in target.leaves:
+                return spelling
+    return renamed
+
+
+def _match(stored: dict[str, _SourceArray], target: ModelWeights, rules: NameRules) -> Report:
+    """Decides what becomes of each leaf on both sides, without reading any values."""
+    report = Report()
+    wanted = {name: leaf for name, leaf in target.leaves.items() if leaf.purpose != "random"}
+    for name in [*wanted, *stored]:
+        original = stored[name].name if name in stored else name
+        inner = original.partition("/")[2] if target.form in ("variables", "pair") else original
+        skips_source = any(map(rules.skips_tensor, (name, original, inner)))
+        if skips_source or (name in wanted and rules.skips_leaf(wanted[name])):
+            add_path(report, "skipped", name, "keeps its value" if name in wanted else "")
+    skipped = set(report.skipped)
+    saved: dict[Any, Node] = {n: array.node for n, array in stored.items() if n not in skipped}
+    template: dict[Any, Node] = {n: leaf.node for n, leaf in wanted.items() if n not in skipped}
+    fitting = Fitting("cast")
+    fitting.fit(Branch("dict", saved), Branch("dict", template))
+    for difference in fitting.differences:
+        cause = difference.cause if difference.cause in ("missing", "unexpected") else "mismatched"
+        add_path(report, cause, str(difference.path[0]), str(difference))
+    for name in template:
+        if name not in stored or stored[name].node not in fitting.targets:
+            continue
+        node, goal = stored[name].node, wanted[name].node
+        if node.is_inexact == goal.is_inexact:
+            add_path(report, "loaded", name, f"from {stored[name].name}")
+        else:
+            remark = f"saved {type_name(node)}, wanted {type_name(goal)}"
+            add_path(report, "mismatched", name, remark)
+    return report
+
+
 def _advice(report: Report, target: ModelWeights) -> list[str]:
-    left = {name.partition("/")[0] for name in report.unexpected} & {"batch_stats", "state"}
-    if target.form != "tree" or not left:
+    """Says what to do if the source has model state, and the target is parameters alone."""
+    left_over = {name.partition("/")[0] for name in report.unexpected} & {"batch_stats", "state"}
+    if target.form != "tree" or not left_over:
         return []
     return [
-        f"To take the statistics too, pass the whole variables. To drop them, skip={min(left)!r}."
+        "To load the statistics too, pass the whole variables as like. To leave them out, pass "
+        f"skip={min(left_over)!r}."
     ]
