@@ -34,14 +34,13 @@ class ZipArchive:
         self.reader = reader
         if b"PK\x05\x06" not in reader.read(max(0, reader.size - 66000), 66000):
             raise cut_short(reader.location, "it is a zip archive without its closing index")
+        # Of several concatenated archives, zipfile would read the last and PyTorch the first.
+        if _ends_with_appended_zip64(reader):
+            raise _several_archives(reader)
         with self.parsing():
             self.zip = zipfile.ZipFile(reader.stream)
-        # Of several concatenated archives, zipfile would read the last and PyTorch the first.
         if min((entry.header_offset for entry in self.zip.infolist()), default=0) > 0:
-            raise CheckpointError(
-                f"{reader.location} holds several archives, one after another, as a part of a "
-                "torch.distributed checkpoint does. Save it again as one."
-            )
+            raise _several_archives(reader)
         self.entries = {
             entry.filename: entry
             for entry in self.zip.infolist()
@@ -57,6 +56,29 @@ class ZipArchive:
             raise CorruptError(f"{self.reader.location} lacks its member {name}.")
         with self.parsing():
             return ZipMember(self, self.entries[name])
+
+
+def _ends_with_appended_zip64(reader: Reader) -> bool:
+    """Whether the file ends with a zip64 archive, as PyTorch writes, that starts after byte 0.
+
+    Recent releases of zipfile report such a file as corrupt, instead of opening its last archive.
+    """
+    # The archive ends with a zip64 record (56 bytes), its locator (20) and the end record (22).
+    record_start = reader.size - 98
+    if record_start < 0:
+        return False
+    record, locator, offset = struct.unpack("<4s52x4s4xQ", reader.read(record_start, 72))
+    if (record, locator) != (b"PK\x06\x06", b"PK\x06\x07") or offset >= record_start:
+        return False
+    # The locator gives the record's offset from the start of its own archive.
+    return reader.read(record_start - offset, 4) == b"PK\x03\x04"
+
+
+def _several_archives(reader: Reader) -> CheckpointError:
+    return CheckpointError(
+        f"{reader.location} holds several archives, one after another. It is probably one file of "
+        "a torch.distributed checkpoint. Save the weights again with a single torch.save."
+    )
 
 
 class ZipMember:

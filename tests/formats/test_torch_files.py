@@ -151,6 +151,7 @@ def test_views_strides_and_shared_storage_keep_their_values(read, save):
 def test_reading_one_tensor_takes_little_more_memory_than_it_has(save):
     base = torch.arange(2**24, dtype=torch.int32).reshape(2**12, 2**12)
     path = save({"whole": base, "row": base[7], "column": base[:, 7], "other": base + 1})
+    jaxckpt.read_torch(path)  # The first call imports modules, which must not count.
     tracemalloc.start()
     weights = jaxckpt.read_torch(path)
     assert "whole" in weights
