@@ -1,7 +1,5 @@
 """Builds optimizers, schedules and losses from a config section with a `name` and `params`."""
 
-from __future__ import annotations
-
 import inspect
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -10,13 +8,13 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxckpt._errors import CheckpointError, choices
 from jaxckpt._plain_data import is_mapping, whole_number
 from jaxckpt.training._plateau import Plateau
 
 if TYPE_CHECKING:
-    import optax
     from ml_collections import ConfigDict
 
 Config: TypeAlias = "Mapping[str, Any] | ConfigDict"
@@ -44,8 +42,6 @@ def build_optimizer(
         >>> config = {"name": "adamw", "params": {"weight_decay": 0.01, "clip_norm": 1.0}}
         >>> tx = jaxckpt.training.build_optimizer(config, optax.constant_schedule(1e-3))
     """
-    import optax
-
     known = {
         name: function
         for name, function in _public_functions(optax.contrib, optax).items()
@@ -89,8 +85,6 @@ def build_schedule(config: Config, steps: int) -> optax.Schedule | Plateau:
         >>> [float(schedule(step)) for step in (0, 5, 10, 100)]
         [0.0, 0.5, 1.0, 0.0]
     """
-    import optax
-
     if (whole_number(steps) or 0) < 1:
         raise CheckpointError(f"steps must be a positive integer, not {steps!r}.")
     stock = {
@@ -110,8 +104,6 @@ def build_schedule(config: Config, steps: int) -> optax.Schedule | Plateau:
 def _cosine(
     steps: int, peak: float, initial: float = 0, final: float = 0, warmup: float = 0
 ) -> optax.Schedule:
-    import optax
-
     warmup_steps = int(_checked_warmup(warmup) * steps)
     return optax.warmup_cosine_decay_schedule(initial, peak, warmup_steps, steps, final)
 
@@ -124,8 +116,6 @@ def _one_cycle(
     warmup: float = 0.3,
 ) -> optax.Schedule:
     """Rises along half a cosine, and falls along another to reach `final` at the last update."""
-    import optax
-
     initial = peak / 25 if initial is None else initial
     final = initial / 1e4 if final is None else final
     peak_step = max(_checked_warmup(warmup) * steps - 1, 0)
@@ -166,8 +156,6 @@ def build_loss(config: Config) -> Callable[[jax.Array, jax.Array], jax.Array]:
         >>> float(loss(jnp.array([1.0, 3.0]), jnp.array([1.0, 1.0])))
         2.0
     """
-    import optax
-
     function, params = _read_section(config, "loss", _public_functions(optax.losses))
     _check_arguments(function, params, extra=["class_weights", "positive_weights"], positional=2)
     by_class, positive = (params.pop(name, None) for name in ("class_weights", "positive_weights"))

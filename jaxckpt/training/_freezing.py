@@ -1,12 +1,10 @@
 """Optimizers that train only some of the weights: a fixed selection, or more layers over time."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxckpt._compat import flax_versions
 from jaxckpt._errors import CheckpointError, choices
@@ -15,9 +13,6 @@ from jaxckpt._tracing.graph import order_of_use
 from jaxckpt._tracing.jaxprs import graph_of
 from jaxckpt._typing import PyTree
 from jaxckpt.training._leaves import LeafSelection, layer_of, map_named, named_leaves, select_names
-
-if TYPE_CHECKING:
-    import optax
 
 _FROZEN = "frozen"
 
@@ -137,8 +132,6 @@ def unfreeze_gradually(
         0 ['head']
         1 ['stem', 'head']
     """
-    import optax
-
     for name, value, least in (
         ("steps_per_epoch", steps_per_epoch, 1),
         ("every", every, 1),
@@ -191,7 +184,6 @@ def _partition(
     Args:
         labels_for: Takes the names of all weights, and returns the labels of those that train.
     """
-    import optax
 
     def labels(params: PyTree) -> PyTree:
         by_name = labels_for(list(named_leaves(params)))
@@ -211,8 +203,6 @@ def _starting_at(
     start: int, tx: optax.GradientTransformation
 ) -> optax.GradientTransformationExtraArgs:
     """Delays `tx` until the update numbered `start`. Until then, only its schedules advance."""
-    import optax
-
     inner = optax.with_extra_args_support(tx)
 
     def init(params: PyTree) -> PyTree:

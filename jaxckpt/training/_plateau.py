@@ -1,19 +1,15 @@
 """A learning rate that drops when validation stops improving."""
 
-from __future__ import annotations
-
 import dataclasses
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.typing import ArrayLike
 
 from jaxckpt._errors import CheckpointError
 from jaxckpt._typing import PyTree
-
-if TYPE_CHECKING:
-    import optax
 
 _OptimizerStateT = TypeVar("_OptimizerStateT")
 
@@ -62,8 +58,6 @@ class Plateau:
             )
 
     def _reduce_on_plateau(self) -> optax.GradientTransformationExtraArgs:
-        import optax
-
         return optax.contrib.reduce_on_plateau(
             factor=self.factor,
             # optax drops the rate on reaching its patience, and PyTorch only on exceeding it.
@@ -87,7 +81,6 @@ class Plateau:
         Example:
             >>> tx = jaxckpt.training.Plateau(1e-3).wrap(optax.adam(1e-3))
         """
-        import optax
 
         def init(params: PyTree) -> PyTree:
             # optax's initial best value is infinity, which `check_finite` would refuse to save.
