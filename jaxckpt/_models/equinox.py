@@ -1,10 +1,12 @@
 """Equinox, whose modules are pytrees with functions and Python settings among their leaves."""
 
 import sys
+from collections.abc import Collection
 from typing import Any
 
 import jax
 
+from jaxckpt._models.layers import LayerConventions
 from jaxckpt._models.model import Model, Purpose, is_instance
 from jaxckpt._tree.classes import in_package
 from jaxckpt._tree.nodes import Path
@@ -15,7 +17,7 @@ def is_module(value: Any) -> bool:
 
 
 def is_tie(value: Any) -> bool:
-    """Whether this is what `eqx.nn.Shared` holds in place of a tied weight's second copy."""
+    """Whether `value` is the placeholder that `eqx.nn.Shared` leaves for a tied weight."""
     return type(value).__name__ == "SharedNode" and in_package(type(value).__module__, "equinox")
 
 
@@ -24,7 +26,7 @@ def recognise(value: Any) -> Model | None:
 
 
 def purpose(path: Path, box: Any) -> Purpose:
-    """A `StateIndex` holds the first values of a layer's state, such as its batch statistics."""
+    """The `init` of a `StateIndex` holds a layer's initial state, such as its batch statistics."""
     return "statistic" if "init" in path else "parameter"
 
 
@@ -32,9 +34,15 @@ def rebuild(tree: Any, graph: Any) -> Any:
     return tree
 
 
-def without_settings(tree: Any) -> Any:
-    """Returns a tree with None for each leaf of an Equinox module that is no array."""
+def split_for_training(weights: Any, trainable: Collection[Path]) -> tuple[Any, Any]:
+    return weights, {}
 
+
+CONVENTIONS = LayerConventions()
+
+
+def without_settings(tree: Any) -> Any:
+    """Returns `tree` with None in place of every non-array leaf of its Equinox modules."""
     if "equinox" not in sys.modules:
         return tree
 
@@ -50,7 +58,6 @@ def without_settings(tree: Any) -> Any:
 
 def with_settings(tree: Any, like: Any) -> Any:
     """The inverse of `without_settings`, with the missing leaves taken from `like`."""
-
     if "equinox" not in sys.modules:
         return tree
 

@@ -1,12 +1,14 @@
-"""What a live module says of itself, in the same terms for PyTorch and Flax."""
+"""Describes layers in terms that do not depend on the library that defines them."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeAlias
+
+from jaxckpt._models.model import Place
 
 Operation: TypeAlias = Literal["linear", "conv", "conv_transpose", "embedding"]
 
-_SPELLINGS = {
+_ATTRIBUTE_NAMES = {
     "epsilon": ("epsilon", "eps", "variance_epsilon"),
     "strides": ("strides", "stride"),
     "padding": ("padding",),
@@ -24,25 +26,31 @@ _SPELLINGS = {
 
 @dataclasses.dataclass(frozen=True)
 class LayerConfig:
-    """The stock operation that a module performs, if any, and its attributes by Flax's names."""
+    """The settings of a live PyTorch or Flax module.
+
+    Attributes:
+        operation: What the module computes, if it is one of its library's standard layers.
+        attributes: Settings such as `epsilon` and `strides`, under Flax's names for them.
+    """
 
     operation: Operation | None = None
     attributes: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @staticmethod
-    def of(module: Any, stock: Mapping[Any, Operation]) -> "LayerConfig":
+    def of(module: Any, standard: Mapping[Any, Operation]) -> "LayerConfig":
+        """Reads a module's settings. `standard` gives the operation of each standard class."""
         own = vars(module)
         attributes = {
             name: own[spelling]
-            for name, spellings in _SPELLINGS.items()
+            for name, spellings in _ATTRIBUTE_NAMES.items()
             for spelling in reversed(spellings)
             if spelling in own and _is_plain(own[spelling])
         }
-        operations = [operation for cls, operation in stock.items() if isinstance(module, cls)]
+        operations = [operation for cls, operation in standard.items() if isinstance(module, cls)]
         return LayerConfig(operations[0] if operations else None, attributes)
 
     def within(self, parent: "LayerConfig | None") -> "LayerConfig":
-        """A projection's head count is an attribute of the attention module around it."""
+        """Adds the head count of `parent`, the attention module around a projection."""
         heads = parent.attributes.get("num_heads") if parent else None
         if not isinstance(heads, int):
             return self
@@ -53,3 +61,58 @@ def _is_plain(value: Any) -> bool:
     if isinstance(value, tuple | list):
         return all(map(_is_plain, value))
     return isinstance(value, int | float | str | None)
+
+
+LeavesByModule: TypeAlias = dict[Place, dict[str, Any]]
+"""The leaves directly within each module, by name."""
+
+GAIN_ROLE = "weight:gain"
+"""The role of the scale that a `WeightNorm` wrapper applies to its layer's kernel."""
+
+
+@dataclasses.dataclass(frozen=True)
+class CellLayout:
+    """How a library divides a recurrent cell into dense submodules.
+
+    Attributes:
+        roles: The role of each submodule: "i" (input) or "h" (hidden state), and then the letter of
+            its gate. A submodule that holds every gate has no letter.
+        name_contains: Text that the cell's own name must contain, if its submodules' names are too
+            common to identify it.
+    """
+
+    roles: Mapping[str, str]
+    name_contains: str = ""
+
+    @staticmethod
+    def per_gate(gates: str) -> "CellLayout":
+        """Returns the layout with a submodule for each side of each gate, named for its role."""
+        return CellLayout({side + gate: side + gate for side in "ih" for gate in gates})
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerConventions:
+    """How one library names and arranges the weights of its standard layers.
+
+    Attributes:
+        weight_kinds: The names of a layer's main weight, each with the kind of layer that it marks.
+        other_roles: The names of a layer's other leaves, each with its role: "bias", "mean", "var".
+        cells: The layouts of its recurrent cells.
+        regroup: Moves the leaves that the library keeps in a helper module, such as a wrapper, into
+            the layer that they belong to.
+        has_collections: Whether each path starts with a collection, such as `params`.
+        keeps_negative_gains: Whether its `WeightNorm` computes the right result for a gain below 0.
+    """
+
+    weight_kinds: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    other_roles: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    cells: tuple[CellLayout, ...] = ()
+    regroup: Callable[[LeavesByModule], None] = lambda modules: None
+    has_collections: bool = False
+    keeps_negative_gains: bool = True
+
+
+def move_gain(gains: dict[str, Any], name: str, layer: dict[str, Any]) -> None:
+    """Moves the leaf `name` from `gains` to the leaves of `layer`, if that has a kernel."""
+    if name in gains and "kernel" in layer:
+        layer[GAIN_ROLE] = gains.pop(name)

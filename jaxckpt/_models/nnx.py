@@ -1,13 +1,23 @@
 """Flax NNX, whose modules are graphs of mutable objects that may share their variables."""
 
-from collections.abc import Hashable, Mapping
+import functools
+import json
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxckpt._compat import flax_versions
-from jaxckpt._models.model import Model, Purpose, is_instance
+from jaxckpt._models.layers import (
+    CellLayout,
+    LayerConfig,
+    LayerConventions,
+    LeavesByModule,
+    Operation,
+    move_gain,
+)
+from jaxckpt._models.model import CallHook, Model, ModelInputs, Place, Purpose, is_instance
 from jaxckpt._tree import containers
 from jaxckpt._tree.nodes import Path
 
@@ -27,7 +37,7 @@ def is_a(value: Any, name: str) -> bool:
 
 
 def is_graph_node(value: Any) -> bool:
-    """Whether this is a module, an optimizer, `Rngs`, a metric or another such object."""
+    """Whether `value` is a module, an optimizer, `Rngs`, a metric or another `nnx.Pytree`."""
     return is_a(value, "Pytree")
 
 
@@ -52,6 +62,76 @@ def rebuild(tree: Any, graph: Any) -> Any:
     return nnx.merge(graph, tree)
 
 
+def split_for_training(weights: Any, trainable: Collection[Path]) -> tuple[Any, Any]:
+    from flax import nnx
+
+    state = nnx.state(weights) if isinstance(weights, nnx.Module) else nnx.State(weights)
+    # A plain dict has no `Param` variables, so there the paths identify the parameters.
+    params, rest = nnx.split_state(state, (nnx.Param, lambda path, _: path in trainable), ...)
+    return params, rest
+
+
+def _regroup_weight_norms(modules: LeavesByModule) -> None:
+    """`WeightNorm` holds its layer as `layer_instance`, and its gains by path in `scales`."""
+    for place, leaves in modules.items():
+        if place[-1:] == ("scales",):
+            move_gain(leaves, str(("kernel",)), modules.get((*place[:-1], "layer_instance"), {}))
+
+
+# NNX names its leaves as Linen does. Only the differences are listed.
+CONVENTIONS = LayerConventions(
+    cells=(
+        # `if` is a keyword, so the input side of the forget gate is `if_`.
+        CellLayout({r.replace("if", "if_"): r for r in CellLayout.per_gate("ifgo").roles}),
+        CellLayout({"dense_i": "i", "dense_h": "h"}),
+    ),
+    regroup=_regroup_weight_norms,
+    # `WeightNorm` overwrites its kernel, so a negative gain flips the sign on every call.
+    keeps_negative_gains=False,
+)
+
+
+def layer_configs(model: Any) -> dict[Place, LayerConfig]:
+    """Returns the settings of a module and of every module within it."""
+    from flax import nnx
+
+    standard: dict[Any, Operation] = {
+        (nnx.Linear, nnx.LinearGeneral): "linear",
+        nnx.Embed: "embedding",
+        nnx.Conv: "conv",
+        nnx.ConvTranspose: "conv_transpose",
+    }
+    return {place: LayerConfig.of(module, standard) for place, module in _submodules(model).items()}
+
+
+def call(model: Any, weights: Any, inputs: ModelInputs, hook: CallHook | None) -> Any:
+    weights.eval()
+    if hook is not None:
+        for place, module in _submodules(weights).items():
+            if place in hook.places and callable(module):
+                # A subclass and an attribute survive the split and merge that NNX transforms do.
+                module.jaxckpt_place = json.dumps(place)
+                object.__setattr__(module, "__class__", _hooked_class(module.__class__, hook.wrap))
+    return weights(*inputs.args, **inputs.kwargs)
+
+
+@functools.cache
+def _hooked_class(cls: Any, wrap: Callable[..., Any]) -> Any:
+    def hooked_call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        place = tuple(json.loads(self.jaxckpt_place))
+        return wrap(place, functools.partial(cls.__call__, self), args, kwargs)
+
+    return type(cls)(cls.__name__, (cls,), {"__call__": hooked_call})
+
+
+def map_state(node: Any, function: Callable[[Any], Any]) -> Any:
+    """Returns a copy of a graph node whose state is `function(state)`."""
+    from flax import nnx
+
+    graph, state = nnx.split(node)
+    return nnx.merge(graph, function(state))
+
+
 def arrays_of_type(node: Any, variable: str) -> list[Any]:
     """Returns the arrays of a graph node's variables of the class `nnx.<variable>`."""
     from flax import nnx
@@ -59,7 +139,7 @@ def arrays_of_type(node: Any, variable: str) -> list[Any]:
     return jax.tree.leaves(nnx.state(node, getattr(nnx, variable)))
 
 
-def submodules(model: Any) -> dict[tuple[str, ...], Any]:
+def _submodules(model: Any) -> dict[Place, Any]:
     """Returns a module and every module within it, each by the first path that leads to it."""
     from flax import nnx
 
@@ -87,7 +167,7 @@ def _holds_data(value: Any) -> bool:
 
 
 def traced_attributes(node: Any) -> dict[Hashable, Any]:
-    """Returns the bare arrays that were assigned under a trace, which NNX takes for static."""
+    """Returns the bare arrays that were assigned under a trace. NNX treats them as static."""
     data = dict(attributes(node))
     return {
         name: value
@@ -102,7 +182,7 @@ def _is_data(value: Any) -> bool:
 
 
 def shallow_copy(node: Any) -> Any:
-    """Returns a copy that belongs to the present trace, with the same attributes."""
+    """Returns a copy with the same attributes, which the current trace may mutate."""
     from flax import nnx
 
     copy = object.__new__(type(node))
@@ -118,7 +198,7 @@ def get_attribute(node: Any, key: Hashable) -> Any:
 
 
 def set_attributes(node: Any, values: Mapping[Hashable, Any]) -> None:
-    """Sets attributes that exist. `setattr` would decide anew whether each is data or static."""
+    """Sets existing attributes. `setattr` would decide again whether each is data or static."""
     vars(node).update({flax_versions.attribute_key(node, k): v for k, v in values.items()})
 
 

@@ -1,4 +1,4 @@
-"""Tells which library a model is of, and what each of its arrays is for."""
+"""The weights of a model of any library, as named leaves. Each library has an adapter."""
 
 import dataclasses
 import functools
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxckpt._errors import CheckpointError
 from jaxckpt._models import equinox, haiku, linen, nnx
-from jaxckpt._models.layers import LayerConfig
+from jaxckpt._models.layers import LayerConfig, LayerConventions
 from jaxckpt._models.model import Form, Model, Place, Purpose, Shape
 from jaxckpt._tree.assemble import assemble
 from jaxckpt._tree.flatten import flatten
@@ -20,6 +20,8 @@ from jaxckpt._tree.nodes import Array, Branch, Constant, Node, Path, child_path,
 class Adapter(Protocol):
     """What the module for each model library provides."""
 
+    CONVENTIONS: LayerConventions
+
     def recognise(self, value: Any) -> Model | None:
         """Returns the weights of `value`, if it is a model of this library."""
 
@@ -27,14 +29,31 @@ class Adapter(Protocol):
         """Returns what the array at `path` is for. `box` is the variable around it, if any."""
 
     def rebuild(self, tree: Any, graph: Any) -> Any:
-        """The inverse of `recognise`."""
+        """Returns the model that `recognise` split, with the weights `tree`."""
+
+    def split_for_training(self, weights: Any, trainable: Collection[Path]) -> tuple[Any, Any]:
+        """Returns `params` and `model_state`, as this library's training loops divide them."""
 
 
 _ADAPTERS: dict[Form, Adapter] = {"nnx": nnx, "equinox": equinox, "pair": haiku, "variables": linen}
 
+ALL_CONVENTIONS = [adapter.CONVENTIONS for adapter in _ADAPTERS.values()]
+"""A plain tree may come from any library, so layers are recognised by every library's names."""
+
+
+def conventions_of(form: Form) -> LayerConventions:
+    return LayerConventions() if form == "tree" else _ADAPTERS[form].CONVENTIONS
+
+
+def split_for_training(form: Form, weights: Any, trainable: Collection[Path]) -> tuple[Any, Any]:
+    """Returns the `params` and the `model_state` of a model whose `trainable` paths are known."""
+    if form == "tree":
+        return weights, {}
+    return _ADAPTERS[form].split_for_training(weights, trainable)
+
 
 def model_of(value: Any) -> Model:
-    """Returns the weights of a model of any library. Other containers hold bare parameters."""
+    """Splits a model of any library. Any other dict, list or tuple is a tree of parameters."""
     for adapter in _ADAPTERS.values():
         if (model := adapter.recognise(value)) is not None:
             return model
@@ -73,11 +92,14 @@ def arrays_of(node: Node, path: Path = (), box: Any = None) -> Iterator[tuple[Pa
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class WeightLeaf:
-    """An array of the target, or one layer's slice of an array that stacks several.
+    """An array of a model, or one layer's slice of an array that stacks several layers.
 
     Attributes:
-        parts: Its module's path and its own name, without the collection.
-        axes, index: For a slice, the axis and the index of each cut, in the order they were made.
+        path: Where the whole array is in the tree.
+        node: The whole array.
+        parts: The path of its module and then its own name, without the collection.
+        shape: The shape of the slice, or of the whole array if it is not sliced.
+        axes, index: For a slice, the axis and the index of each cut, in the order of the cuts.
     """
 
     path: Path
@@ -101,25 +123,25 @@ class WeightLeaf:
 
 @dataclasses.dataclass
 class ModelWeights:
-    """A tree of weights to fill.
+    """A model's weights, from which a copy with other values can be built.
 
     Attributes:
-        model: The Linen module, or the NNX module's graph. Without one it cannot be run.
-        facts: Those of each submodule, by path.
-        initialise: Computes the named leaves of a Linen module, which starts with no values.
+        model: The Linen module, or the NNX module's graph. Without it the model cannot be run.
+        layer_configs: The settings of each submodule, if the model is a live module.
+        initialise: Computes the initial values of the named leaves, if `root` holds only shapes.
     """
 
     form: Form
     root: Node
     model: Any = None
-    facts: dict[Place, LayerConfig] = dataclasses.field(default_factory=dict)
+    layer_configs: dict[Place, LayerConfig] = dataclasses.field(default_factory=dict)
     initialise: Callable[[Collection[str]], dict[str, Any]] | None = None
 
     @functools.cached_property
     def leaves(self) -> dict[str, WeightLeaf]:
         found: dict[str, WeightLeaf] = {}
         for path, node, box in arrays_of(self.root):
-            inner = path[1:] if self.form in ("variables", "pair") else path
+            inner = path[1:] if conventions_of(self.form).has_collections else path
             parts = tuple(p for key in inner for p in str(key).split("/") if p != "~")
             purpose = purpose_of(self.form, path, node, box)
             leaf = WeightLeaf(path, node, parts, purpose, node.shape)
@@ -128,31 +150,27 @@ class ModelWeights:
         return found
 
     def own_values(self, names: Collection[str]) -> dict[str, Any]:
-        """Returns what the named leaves hold before any conversion."""
+        """Returns the values that the named leaves had when the model was opened."""
         if names and self.initialise is not None:
             return self.initialise(names)
         return {name: _own_value(self.leaves[name]) for name in names}
 
     def concrete_values(self, names: Collection[str]) -> dict[str, Any]:
-        """Like `own_values`, with zeros for those that are abstract, so that the model can run."""
+        """Like `own_values`, with zeros for abstract leaves, so that the model can run."""
         return {
             name: jnp.zeros_like(value) if isinstance(value, jax.ShapeDtypeStruct) else value
             for name, value in self.own_values(names).items()
         }
 
-    def tree(self, values: Mapping[str, Any]) -> Any:
-        """Returns the target's containers around `values`; for NNX, its `State`."""
+    def build(self, values: Mapping[str, Any]) -> Any:
+        """Returns a model of the same form, with `values` in place of the named leaves."""
         values = {**self.own_values(self.leaves.keys() - values.keys()), **values}
         nodes = {leaf.node: Constant(values[name]) for name, leaf in self.leaves.items()}
-        return assemble(replaced(self.root, nodes), {})
-
-    def build(self, values: Mapping[str, Any]) -> Any:
-        """Returns the target in its own form, with `values` in place of the named leaves."""
-        return rebuild(self.form, self.tree(values), self.model)
+        return rebuild(self.form, assemble(replaced(self.root, nodes), {}), self.model)
 
 
 def open_weights(given: Any) -> ModelWeights:
-    """Takes the weights of a model of any library."""
+    """Returns the weights of a model of any library."""
     model = model_of(given)
     return ModelWeights(model.form, flatten(model.tree, "The target"), model.graph)
 
@@ -168,7 +186,7 @@ def _own_value(leaf: WeightLeaf) -> Any:
 
 
 def replaced(node: Node, nodes: Mapping[Array, Node]) -> Node:
-    """Returns a template in which each array is its entry in `nodes`, or else its own value."""
+    """Returns `node` with each array replaced by its entry in `nodes`, or else by its value."""
     if isinstance(node, Branch):
         children = {key: replaced(child, nodes) for key, child in node.children.items()}
         return dataclasses.replace(node, children=children)

@@ -1,38 +1,48 @@
-"""The result of a conversion, and what else its mapping can do."""
+"""`Conversion`: the converted weights, and the mapping that can be used again."""
 
 import dataclasses
 import os
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-import numpy as np
-
-from jaxckpt._errors import CheckpointError, ConversionError, columns, count
+from jaxckpt._errors import CheckpointError, count
 from jaxckpt._formats.parsing import check_header_size
 from jaxckpt._loading.report import Report
 from jaxckpt._models.pytorch import to_tensor
-from jaxckpt._models.weights import ModelWeights
+from jaxckpt._models.weights import ModelWeights, split_for_training
 from jaxckpt._run.opening import existing
 from jaxckpt._storage.locating import locate
 from jaxckpt._storage.location import PathLike
-from jaxckpt._tree.nodes import Array, Branch, type_name
+from jaxckpt._typing import PyTree
 from jaxckpt.convert._export.tensors import to_tensors
 from jaxckpt.convert._plan.applying import to_leaves
+from jaxckpt.convert._plan.checking import (
+    check_has_leaves,
+    fillable_leaves,
+    kept_leaves,
+    target_from_plan,
+)
 from jaxckpt.convert._plan.json_format import is_mapping, plan_from_json, plan_to_json
 from jaxckpt.convert._plan.optimizer import convert_optimizer_state
 from jaxckpt.convert._plan.plan import Plan
 from jaxckpt.convert._sources.target import open_target, open_with_sample
-from jaxckpt.convert._sources.tensors import SourceTensors, open_tensors
+from jaxckpt.convert._sources.tensors import open_tensors
+
+if TYPE_CHECKING:
+    import torch
+
+_State = TypeVar("_State")
 
 
 @dataclasses.dataclass
 class ConversionContext:
-    """What a conversion remembers beyond its mapping.
+    """What a conversion keeps in memory besides its mapping.
 
     Attributes:
-        values: The converted leaves.
-        parameters: The torch module's own, by which a live optimizer knows them.
+        target: The model that was filled.
+        values: The converted leaves, by name.
+        parameters: The torch module's parameters, by which a live optimizer's state is named.
     """
 
     target: ModelWeights
@@ -41,55 +51,91 @@ class ConversionContext:
 
 
 class Conversion:
-    """Converted weights with their mapping. `from_torch`, `load` and `from_json` make one.
+    """Converted weights, with the mapping between PyTorch's tensors and the target's leaves.
+
+    Get one from `from_torch`, `Conversion.load` or `Conversion.from_json`.
 
     Attributes:
-        weights: In the target's own form: variables, a new NNX module, or Haiku's pair. None for a
-            mapping that was read from JSON.
-        report: What became of each leaf and tensor.
+        weights: The weights in the target's form: Linen variables, a new NNX module, or Haiku's
+            `(params, state)`. None if the conversion was read from JSON.
+        report: What happened to each leaf and each tensor.
         error: The relative L2 error of the outputs, or None if they were not compared.
+
+    Example:
+        >>> source = {"fc.weight": np.ones((2, 3), np.float32)}
+        >>> target = {"params": {"fc": {"kernel": jnp.zeros((3, 2))}}}
+        >>> conversion = jaxckpt.from_torch(source, target)
+        >>> conversion.weights["params"]["fc"]["kernel"].shape
+        (3, 2)
+        >>> conversion.report.loaded, conversion.error
+        (['params/fc/kernel'], None)
     """
 
     def __init__(
         self,
         _plan: Plan,
-        _origin: ConversionContext,
+        _context: ConversionContext,
         report: Report,
-        weights: Any = None,
+        weights: PyTree = None,
         error: float | None = None,
     ) -> None:
-        self._plan, self._origin = _plan, _origin
+        self._plan, self._context = _plan, _context
         self.weights, self.report, self.error = weights, report, error
 
     def __repr__(self) -> str:
         check = "unchecked" if self.error is None else f"error {self.error:.2g}"
         return f"<Conversion of {count(len(self._plan.recipes), 'array')}, {check}>"
 
-    def apply(self, source: Any, *, key: str | None = None, strict: bool = True) -> Any:
-        """Returns other weights of the same PyTorch model, in the target's form. Needs no torch.
+    def apply(self, source: Any, *, key: str | None = None, strict: bool = True) -> PyTree:
+        """Converts other weights of the same PyTorch model with this mapping, without torch.
 
         Args:
-            source: What `from_torch` takes.
-            key: Where in the source the weights are, such as `"ema"`.
-            strict: If false, extra tensors are ignored, and leaves whose tensors are absent keep
-                the values of this conversion, as an average of the parameters alone needs.
+            source: A path, a Hub id, a state dict or a `torch.nn.Module`, as for `from_torch`.
+            key: Where the weights are in the source, such as `"ema"`.
+            strict: If false, extra tensors are ignored, and a leaf whose tensors are absent keeps
+                its value from `self.weights`. Use this for an EMA that has no buffers.
+
+        Returns:
+            The weights in the target's form.
+
+        Raises:
+            ConversionError: If the source does not fit the mapping.
+
+        Example:
+            >>> source = {"fc.weight": np.ones((2, 3), np.float32)}
+            >>> target = {"params": {"fc": {"kernel": jnp.zeros((3, 2))}}}
+            >>> conversion = jaxckpt.from_torch(source, target)
+            >>> later = conversion.apply({"fc.weight": np.full((2, 3), 5, np.float32)})
+            >>> float(later["params"]["fc"]["kernel"][0, 0])
+            5.0
         """
-        tensors, origin = open_tensors(source, key), self._origin
-        names = _available(self._plan, tensors, strict, origin.values)
-        templates = {name: origin.target.leaves[name].node for name in names}
+        tensors, context = open_tensors(source, key), self._context
+        names = fillable_leaves(self._plan, tensors, strict, context.values)
+        templates = {name: context.target.leaves[name].node for name in names}
         values = to_leaves(self._plan, tensors.read, templates, borrowed=tensors.borrowed)
-        return origin.target.build({**origin.values, **values})
+        return context.target.build({**context.values, **values})
 
-    def to_torch(self, weights: Any = None) -> dict[str, Any]:
-        """Returns a state dict for the PyTorch model. It lacks only the weights that were left out.
+    def to_torch(self, weights: PyTree = None) -> "dict[str, torch.Tensor]":
+        """Converts weights back to PyTorch. This needs torch.
 
         Args:
-            weights: In the target's form; by default, `self.weights`.
+            weights: Weights in the target's form. The default is `self.weights`.
+
+        Returns:
+            A state dict with PyTorch's names, tied tensors and buffers. It lacks the tensors that
+            were not converted.
+
+        Example:
+            >>> import torch
+            >>> linear = torch.nn.Linear(3, 2, bias=False)
+            >>> conversion = jaxckpt.from_torch(linear, {"kernel": jnp.zeros((3, 2))})
+            >>> linear.load_state_dict(conversion.to_torch({"kernel": jnp.ones((3, 2))}))
+            <All keys matched successfully>
         """
         if weights is None and self.weights is None:
-            raise CheckpointError("This conversion has no weights of its own. Pass some.")
+            raise CheckpointError("This conversion was read from a mapping, so pass weights=.")
         given = open_target(self.weights if weights is None else weights)
-        _check_fits(self._plan, given, "The weights")
+        check_has_leaves(self._plan, given, "The weights")
         leaves = {name: given.leaves[name].node.origin for name in self._plan.recipes}
         return {
             self._plan.tensors[name].torch_name or name: to_tensor(array)
@@ -97,28 +143,66 @@ class Conversion:
         }
 
     def optimizer_state(
-        self, torch_optimizer_state: Any, like: Any, *, names: Sequence[str] | None = None
-    ) -> Any:
-        """Returns the state of PyTorch's Adam, AdamW or SGD as the optax state `like`.
+        self, torch_optimizer_state: Any, like: _State, *, names: Sequence[str] | None = None
+    ) -> _State:
+        """Converts the state of PyTorch's Adam, AdamW or SGD to an optax state.
 
         Args:
-            torch_optimizer_state: The optimizer, its `state_dict()`, or a file that holds one.
-            like: `tx.init(params)`, or an `nnx.Optimizer`, of which a filled copy is returned.
-            names: The names of the optimizer's parameters, group after group. They are needed
-                only where positions and shapes leave a choice.
+            torch_optimizer_state: The optimizer, its `state_dict()`, or a file that holds that.
+            like: The state to fill: `tx.init(params)`, or an `nnx.Optimizer`. It is not changed.
+            names: The names of the optimizer's parameters, group after group. They are needed only
+                if the order and the shapes of the parameters do not identify them.
+
+        Returns:
+            A copy of `like` with PyTorch's moments and step count.
+
+        Example:
+            >>> import torch
+            >>> linear = torch.nn.Linear(3, 2, bias=False)
+            >>> adam = torch.optim.Adam(linear.parameters())
+            >>> linear(torch.ones(3)).sum().backward()
+            >>> adam.step()
+            >>> conversion = jaxckpt.from_torch(linear, {"kernel": jnp.zeros((3, 2))})
+            >>> state = conversion.optimizer_state(adam, optax.adam(1e-3).init(conversion.weights))
+            >>> int(state[0].count), state[0].mu["kernel"].shape
+            (1, (3, 2))
         """
-        parameters = self._origin.parameters
-        return convert_optimizer_state(self._plan, parameters, torch_optimizer_state, like, names)
+        parameters = self._context.parameters
+        state: _State = convert_optimizer_state(
+            self._plan, parameters, torch_optimizer_state, like, names
+        )
+        return state
 
     def to_json(self) -> str:
-        """Returns the mapping, without the weights."""
+        """Serialises the mapping, without the weights.
+
+        Returns:
+            JSON text for `Conversion.from_json`.
+
+        Example:
+            >>> source = {"fc.weight": np.ones((2, 3), np.float32)}
+            >>> target = {"params": {"fc": {"kernel": jnp.zeros((3, 2))}}}
+            >>> conversion = jaxckpt.from_torch(source, target)
+            >>> '"take": [["transpose", [1, 0]]]' in conversion.to_json()
+            True
+        """
         return plan_to_json(self._plan)
 
     def save(self, path: PathLike) -> None:
-        """Writes `to_json()` to a file, all or nothing. It replaces only an earlier mapping."""
+        """Writes the mapping to a JSON file, atomically.
+
+        Args:
+            path: The file to write. If it exists, it must be an earlier mapping.
+
+        Example:
+            >>> source = {"fc.weight": np.ones((2, 3), np.float32)}
+            >>> target = {"params": {"fc": {"kernel": jnp.zeros((3, 2))}}}
+            >>> conversion = jaxckpt.from_torch(source, target)
+            >>> conversion.save("mapping.json")
+        """
         file = locate(path)
         if file.exists() and not (file.is_regular() and is_mapping(file.read_bytes(64))):
-            raise CheckpointError(f"{file} exists, and is no mapping. Use another path.")
+            raise CheckpointError(f"{file} exists and is not a mapping. Use another path.")
         file.parent.make_folder()
         with file.replace() as write:
             write(self.to_json().encode())
@@ -132,12 +216,24 @@ class Conversion:
         sample: Any = None,
         call_kwargs: Mapping[str, Any] | None = None,
     ) -> "Conversion":
-        """Returns the conversion whose `to_json()` gave `text`, ready to `apply`.
+        """Reads a mapping from JSON text.
 
         Args:
-            target: As for `from_torch`. The results take its containers, shardings and skipped
-                leaves. Without one they are dicts of the loaded leaves.
-            sample, call_kwargs: What a Linen module needs to show its variables.
+            text: The result of `to_json`.
+            target: The model to fill, as for `from_torch`. The results then have its containers,
+                dtypes, shardings and skipped leaves. Without it they are plain dicts of the leaves
+                that the mapping fills.
+            sample: An input for the model, if `target` is a Linen module.
+            call_kwargs: Further arguments for that Linen module.
+
+        Returns:
+            A conversion with no `weights`. Use its `apply` to convert some.
+
+        Example:
+            >>> source = {"fc.weight": np.ones((2, 3), np.float32)}
+            >>> text = jaxckpt.from_torch(source, {"fc": {"kernel": jnp.zeros((3, 2))}}).to_json()
+            >>> jaxckpt.Conversion.from_json(text).apply(source)["fc"]["kernel"].shape
+            (3, 2)
         """
         if isinstance(text, os.PathLike):
             raise CheckpointError("from_json takes the text. For a file, use Conversion.load.")
@@ -152,106 +248,42 @@ class Conversion:
         sample: Any = None,
         call_kwargs: Mapping[str, Any] | None = None,
     ) -> "Conversion":
-        """Like `from_json`, from a file."""
+        """Reads a mapping from a JSON file.
+
+        Args:
+            path: A file that `save` wrote.
+            target: The model to fill, as for `from_torch`. The results then have its containers,
+                dtypes, shardings and skipped leaves. Without it they are plain dicts of the leaves
+                that the mapping fills.
+            sample: An input for the model, if `target` is a Linen module.
+            call_kwargs: Further arguments for that Linen module.
+
+        Returns:
+            A conversion with no `weights`. Use its `apply` to convert some.
+
+        Example:
+            >>> source = {"fc.weight": np.ones((2, 3), np.float32)}
+            >>> jaxckpt.from_torch(source, {"fc": {"kernel": jnp.zeros((3, 2))}}).save("net.json")
+            >>> jaxckpt.Conversion.load("net.json").apply(source)["fc"]["kernel"].shape
+            (3, 2)
+        """
         file = existing(path)
         check_header_size(file, file.size())
         return cls._of(plan_from_json(file.read_bytes(), str(file)), target, sample, call_kwargs)
 
     @classmethod
     def _of(cls, plan: Plan, target: Any, sample: Any, call_kwargs: Any) -> "Conversion":
-        opened = (
-            _bare_target(plan)
-            if target is None
-            else open_with_sample(target, sample, call_kwargs)[0]
-        )
-        _check_fits(plan, opened, "The target")
-        others = [
-            n
-            for n, leaf in opened.leaves.items()
-            if n not in plan.recipes and leaf.purpose != "random"
-        ]
-        if unknown := [name for name in others if name not in plan.kept]:
-            raise _misfit("The target", [(name, "is not in the mapping") for name in unknown])
-        return cls(
-            plan, ConversionContext(opened), Report(loaded=list(plan.recipes), skipped=others)
-        )
+        if target is None:
+            opened = target_from_plan(plan)
+        else:
+            opened, _ = open_with_sample(target, sample, call_kwargs)
+        check_has_leaves(plan, opened, "The target")
+        report = Report(loaded=list(plan.recipes), skipped=kept_leaves(plan, opened))
+        return cls(plan, ConversionContext(opened), report)
 
 
-def training_fields(conversion: Conversion, weights: Any) -> tuple[Any, Any]:
-    """Returns `params` and `model_state`, as each framework's training loops divide the weights."""
+def training_fields(conversion: Conversion, weights: PyTree) -> tuple[PyTree, PyTree]:
+    """Splits converted weights into the `params` and the `model_state` of a `State`."""
     plan = conversion._plan
-    if plan.form == "pair":
-        return weights[0], weights[1]
-    if plan.form == "variables":
-        return weights.get("params", {}), {k: tree for k, tree in weights.items() if k != "params"}
-    if plan.form == "tree":
-        return weights, {}
-    from flax import nnx
-
-    state = nnx.state(weights) if isinstance(weights, nnx.Module) else nnx.State(weights)
     trainable = {recipe.path for recipe in plan.recipes.values() if recipe.trainable}
-    params, rest = nnx.split_state(state, (nnx.Param, lambda path, _: path in trainable), ...)
-    return params, rest
-
-
-def _bare_target(plan: Plan) -> ModelWeights:
-    root = Branch(
-        "dict", {key: Branch("dict", {}) for key in ("params", "state") if plan.form == "pair"}
-    )
-    for recipe in plan.recipes.values():
-        branch: Any = root
-        for key in recipe.path[:-1]:
-            branch = branch.children.setdefault(key, Branch("dict", {}))
-        branch.children[recipe.path[-1]] = Array(recipe.shape, recipe.dtype, "jax")
-    return ModelWeights(plan.form, root)  # type: ignore[arg-type]
-
-
-def _misfit(what: str, rows: list[tuple[str, str]]) -> ConversionError:
-    return ConversionError(
-        f"{what} and the mapping differ in {count(len(rows), 'place')}:\n{columns(rows, 30)}"
-    )
-
-
-def _check_fits(plan: Plan, target: ModelWeights, what: str) -> None:
-    rows = []
-    for name, recipe in plan.recipes.items():
-        if name not in target.leaves:
-            rows.append((name, "is missing"))
-        elif (node := target.leaves[name].node).shape != recipe.shape:
-            rows.append((name, f"is {type_name(node)}, wanted {list(recipe.shape)}"))
-    if rows:
-        raise _misfit(what, rows)
-
-
-def _are_equal(tensors: SourceTensors, first: str, second: str) -> bool:
-    is_one = tensors.identity(first) == tensors.identity(second)
-    return is_one or np.array_equal(tensors.read(first), tensors.read(second), equal_nan=True)
-
-
-def _available(
-    plan: Plan, tensors: SourceTensors, strict: bool, known: Mapping[str, Any]
-) -> list[str]:
-    """Returns the leaves that `tensors` can fill, after checking them against the plan."""
-    used, rows = plan.used(), []
-    for name, spec in plan.tensors.items():
-        pair = [name, spec.tied_to or name]
-        if len(present := [other for other in pair if other in tensors.nodes]) == 1:
-            tensors.tie(dict.fromkeys(pair, present[0]))
-        elif present and name not in used and not _are_equal(tensors, *pair):
-            rows.append((name, f"is no longer the same as {spec.tied_to}"))
-    for name in used.keys() & tensors.nodes.keys():
-        node, spec = tensors.nodes[name], plan.tensors[name]
-        if node.shape != spec.shape or ("int" in node.dtype) != ("int" in spec.dtype):
-            rows.append((name, f"is {type_name(node)}, wanted {spec.dtype}{list(spec.shape)}"))
-    names = []
-    for name, recipe in plan.recipes.items():
-        absent = [s for t in recipe.tensors() for s in plan.stored(t) if s not in tensors.nodes]
-        names += [] if absent else [name]
-        rows += [(tensor, "is missing") for tensor in absent if strict or name not in known]
-    if strict:
-        rows += [
-            (name, "is not in the mapping") for name in tensors.nodes if name not in plan.tensors
-        ]
-    if rows or not any(plan.recipes[name].tensors() for name in names):
-        raise _misfit(tensors.label, [*dict.fromkeys(rows)] or [("every tensor", "is missing")])
-    return names
+    return split_for_training(plan.form, weights, trainable)

@@ -1,27 +1,31 @@
-"""`from_torch`: match, transfer, check."""
+"""`from_torch`: opens both models, matches their layers, converts the weights and checks them."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 from jaxckpt._errors import CheckpointError, ConversionError, MismatchError, warn
+from jaxckpt._loading.report import leftovers_message
 from jaxckpt._loading.rules import NameRules, Renames, Skips
 from jaxckpt.convert._by_name.match import match_by_name
-from jaxckpt.convert._by_running import constant_sample
+from jaxckpt.convert._by_running.constant_sample import replace_constant_sample
 from jaxckpt.convert._by_running.match import RunResult, match_by_running
 from jaxckpt.convert._by_running.torch_run import RejectedSampleError
-from jaxckpt.convert._by_running.torch_sample import torch_calls
+from jaxckpt.convert._by_running.torch_sample import candidate_torch_inputs
 from jaxckpt.convert._by_running.validation import Validation, validate
 from jaxckpt.convert._conversion import Conversion, ConversionContext
+from jaxckpt.convert._layers.kernel import check_gains
 from jaxckpt.convert._layers.matching import Matching
 from jaxckpt.convert._layers.rules import ConversionRules
 from jaxckpt.convert._plan.applying import to_leaves
-from jaxckpt.convert._plan.building import Outcome
+from jaxckpt.convert._plan.building import build_plan
+from jaxckpt.convert._plan.reporting import add_differences
 from jaxckpt.convert._sources.target import open_with_sample
 from jaxckpt.convert._sources.tensors import open_tensors
 
 
 class LeftoverError(ConversionError, MismatchError):
-    """The weights do not fit the target. `load_pretrained` raises it for PyTorch's as well."""
+    """The weights do not fit the target. It is also the `MismatchError` of `load_pretrained`."""
 
 
 def from_torch(
@@ -41,26 +45,47 @@ def from_torch(
 ) -> Conversion:
     """Converts PyTorch weights for a Flax or Haiku model.
 
-    Given a torch module and a sample, it matches the layers by running both models, and checks the
-    outputs. Otherwise it matches names and shapes, needs no torch, and checks nothing.
+    Given a torch module, a Flax module and a `sample`, it matches the layers by running both
+    models, and checks that their outputs agree. Otherwise it matches the layers by their names and
+    shapes, which needs no torch and does not check the outputs.
 
     Args:
-        source: What `read_torch` takes, a state dict or a `torch.nn.Module`. It is not changed.
+        source: A path or Hub id as for `read_torch`, a state dict, or a `torch.nn.Module`. It is
+            not changed.
         target: Linen variables (real or abstract), a Linen module with `sample`, an NNX module, or
             Haiku's `(params, state)`. It is not changed.
-        sample: The Flax model's input, or a tuple of inputs. Random values prove the most.
-        torch_sample: The torch module's. By default the same, channels first where needed.
-        call_kwargs: More arguments for the Flax model, such as `{"train": False}`.
-        key: Where in the source the weights are, as for `read_torch`.
-        rename: Pairs of a regex and its replacement, applied in turn to the source's names.
-        skip: Regexes for whole components of names on either side. Such leaves keep their values.
-        layouts: For a regex like `skip`'s, what shapes cannot tell. An error asks for it.
-        strict: Whether anything left over is an error. If not, it is only in the report.
-        tied: Names that the file leaves out, each with the name of the same tensor.
-        tolerance: The largest relative error to accept. By default it follows dtype and device.
+        sample: The Flax model's input, a tuple of inputs, or a dict of keyword arguments. Random
+            values give the strictest check.
+        torch_sample: The torch module's input. The default is `sample`, with its channels or its
+            time axis moved first if the module needs that.
+        call_kwargs: Further arguments for the Flax model, such as `{"train": False}`.
+        key: Where the weights are in the source, as for `read_torch`.
+        rename: Pairs of a regex and its replacement, applied in order to the source's names.
+        skip: Regexes for the layers to leave out. Each must match whole components of a name, in
+            the source or in the target. Skipped leaves keep their values.
+        layouts: A dict from a regex, matched as in `skip`, to a layout that shapes cannot show,
+            such as `"flatten:16"`. An error tells you when one is needed.
+        strict: Whether a missing, unexpected or mismatched weight is an error. If false, it is only
+            listed in the report.
+        tied: A dict from a name that the file omits to the name under which it stores that tensor.
+        tolerance: The largest relative L2 error of the outputs to accept. The default depends on
+            the dtypes and the device, and is 1e-4 for float32 on a CPU.
+
+    Returns:
+        A `Conversion` with the converted `weights`, a `report`, and the `error` of the outputs.
 
     Raises:
-        ConversionError: If the match is open or incomplete, or the outputs disagree.
+        ConversionError: If the match is ambiguous or incomplete, or the outputs differ.
+
+    Example:
+        >>> import flax.linen as nn
+        >>> import torch
+        >>> x = np.random.default_rng(0).standard_normal((2, 4), np.float32)
+        >>> conversion = jaxckpt.from_torch(torch.nn.Linear(4, 3), nn.Dense(3), sample=x)
+        >>> conversion.error < 1e-6
+        True
+        >>> nn.Dense(3).apply(conversion.weights, x).shape
+        (2, 3)
     """
     rules = ConversionRules.with_layouts(NameRules.of(rename, skip), layouts)
     if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance > 0):
@@ -69,68 +94,56 @@ def from_torch(
         raise CheckpointError("torch_sample= needs sample=, the same input for the Flax model.")
     tensors = open_tensors(source, key)
     tensors.tie(tied or {})
-    notes = []
-    if tensors.module is not None and constant_sample.is_dummy(sample):
-        if torch_sample is None and (noise := constant_sample.enlivened(sample)) is not None:
-            sample, notes = noise, ["The sample was one value throughout, so noise took its place."]
-        else:
-            warn(constant_sample.DOUBT)
-    opened, call = open_with_sample(target, sample, call_kwargs)
+    notes: list[str] = []
+    if tensors.module is not None:
+        sample, notes = replace_constant_sample(sample, may_replace=torch_sample is None)
+    opened, inputs = open_with_sample(target, sample, call_kwargs)
     rules.check_layouts(tensors.nodes, opened.leaves.values())
-    if call is None or tensors.module is None:
+    if inputs is None or tensors.module is None:
         matching = Matching(tensors, opened, rules)
         match_by_name(matching, matching.set_constants_aside(), matching.leaves())
         return _finish(matching, None, strict, tolerance)
     if opened.model is None:
         raise CheckpointError(
             "To compare outputs on sample=, the target must be a Linen or NNX module. For "
-            "variables alone, leave it out."
+            "variables alone, leave sample= out."
         )
     failures: list[ConversionError] = []
-    for torch_call in torch_calls(tensors, sample, torch_sample):
+    for torch_inputs in candidate_torch_inputs(tensors, sample, torch_sample):
         matching = Matching(tensors, opened, rules, assumptions=[*notes])
         try:
-            evidence = match_by_running(matching, call, torch_call, tolerance)
-            return _finish(matching, evidence, strict, tolerance)
+            run = match_by_running(matching, inputs, torch_inputs, tolerance)
+            return _finish(matching, run, strict, tolerance)
         except ConversionError as error:
             failures.append(error)
-    # A form of the sample that torch rejects says less than one that it runs.
+    # Prefer the error from a form of the sample that the torch module could run.
     raise min(failures, key=lambda error: isinstance(error, RejectedSampleError))
 
 
 def _finish(
-    matching: Matching, evidence: RunResult | None, strict: bool, tolerance: float | None
+    matching: Matching, run: RunResult | None, strict: bool, tolerance: float | None
 ) -> Conversion:
+    """Converts the matched layers, and checks the result if the models were run."""
     tensors, target = matching.tensors, matching.target
-    outcome = Outcome(matching, evidence.agreement() if evidence else {})
-    plan, report, validation = outcome.plan, outcome.report, Validation()
-    origin = ConversionContext(target, parameters=tensors.parameters)
-    if evidence is None and (complaint := outcome.complaint(strict)):
-        raise LeftoverError(complaint, Conversion(plan, origin, report))
+    plan, report = build_plan(matching)
+    differences = add_differences(report, matching.matches, run.agreement() if run else {})
+    context = ConversionContext(target, parameters=tensors.parameters)
+    leftovers = functools.partial(leftovers_message, report, tensors.label, strict, matching.advice)
+    if run is None and (message := leftovers()):
+        raise LeftoverError(message, Conversion(plan, context, report))
     templates = {name: target.leaves[name].node for name in plan.recipes}
-    origin.values = to_leaves(plan, tensors.read, templates, borrowed=tensors.borrowed)
-    _check_gains(matching, origin.values)
-    if evidence is not None:
+    values = context.values = to_leaves(plan, tensors.read, templates, borrowed=tensors.borrowed)
+    check_gains(matching.matches, target.form, values)
+    validation = Validation()
+    if run is not None:
         is_given = tolerance is not None
-        validation = validate(
-            matching, evidence, outcome, origin.values, by_tolerance_alone=is_given
-        )
-    conversion = Conversion(plan, origin, report, target.build(origin.values), validation.error)
-    if complaints := [text for text in (outcome.complaint(strict), validation.refusal) if text]:
-        raise ConversionError("\n".join(complaints), conversion)
-    if outcome.differing:
-        warn(f"The two models are not set up alike. {' '.join(outcome.differing[:3])}")
-    for doubt in validation.doubts:
-        warn(doubt)
+        validation = validate(matching, run, report, differences, values, tolerance_given=is_given)
+    conversion = Conversion(plan, context, report, target.build(values), validation.error)
+    problems = [text for text in (leftovers(), validation.refusal) if text]
+    if problems:
+        raise ConversionError("\n".join(problems), conversion)
+    if differences:
+        warn(f"The two models have different settings. {' '.join(differences[:3])}")
+    for warning in validation.warnings:
+        warn(warning)
     return conversion
-
-
-def _check_gains(matching: Matching, values: Mapping[str, Any]) -> None:
-    for match in matching.matches if matching.target.form == "nnx" else ():
-        gain = match.target.leaves.get("weight:gain")
-        if gain is not None and gain.name in values and (values[gain.name] < 0).any():
-            raise ConversionError(
-                f"{match.source.origin} has a negative weight_norm gain. NNX's WeightNorm "
-                "overwrites its kernel, so each call would flip the sign. Use a plain "
-                "layer: it is folded."
-            )

@@ -124,7 +124,7 @@ def unchecked(text):
 
 def test_mapping_replaces_only_a_mapping_and_fits_only_its_model(conversion, tmp_path):
     (tmp_path / "notes").write_text("mine")
-    with pytest.raises(jaxckpt.CheckpointError, match="is no mapping"):
+    with pytest.raises(jaxckpt.CheckpointError, match="is not a mapping"):
         conversion.save(tmp_path / "notes")
     larger = {**abstract(Net(), X), "batch_stats": {**conversion.weights["batch_stats"], "x": Y}}
     with pytest.raises(jaxckpt.ConversionError, match=r"batch_stats/x +is not in the mapping"):

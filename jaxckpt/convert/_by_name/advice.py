@@ -35,8 +35,10 @@ def which_source(
 
 
 def which_layout(questions: Sequence[LayoutQuestion]) -> str:
-    rows = [(q.source.origin, f"{q.doubt}: {' or '.join(map(repr, q.answers))}") for q in questions]
-    likeliest = {q.source.origin or q.source.stored()[0]: q.answers[0] for q in questions}
+    rows = [
+        (q.source.torch_name, f"{q.doubt}: {' or '.join(map(repr, q.answers))}") for q in questions
+    ]
+    likeliest = {q.source.torch_name or q.source.stored()[0]: q.answers[0] for q in questions}
     return (
         f"Shapes do not tell the layout of {count(len(rows), 'layer')}:\n"
         f"{columns(rows, _MOST_ROWS)}\nSay which, as in:\n  {_layouts_entry(likeliest)}"
@@ -72,7 +74,7 @@ def _layouts_entry(layouts: Mapping[str, str]) -> str:
 
 
 def _origins(sources: Sequence[SourceEntry]) -> list[str]:
-    return [s.layer.origin + (f" ({s.parts[-1]})" if s.share else "") for s in sources]
+    return [s.layer.torch_name + (f" ({s.parts[-1]})" if s.share else "") for s in sources]
 
 
 def _raw(text: str) -> str:
@@ -102,7 +104,7 @@ def _likeness(source: SourceEntry, target: TargetEntry) -> tuple[bool, int]:
 
 
 def _rule(source: SourceEntry, target: TargetEntry) -> tuple[str, str]:
-    (pattern, end), parts = source.layer.rule, target.parts
+    (pattern, end), parts = source.layer.rename_rule, target.parts
     if source.share is not None:
         # The shares of a fused layer can only move together, with the module around them.
         pattern = "^" + re.escape("".join(f"{part}." for part in source.parts[:-1]))

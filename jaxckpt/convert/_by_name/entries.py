@@ -10,10 +10,11 @@ from jaxckpt._models.model import Place
 from jaxckpt._models.weights import WeightLeaf
 from jaxckpt.convert._by_name.stacks import find_stacks
 from jaxckpt.convert._by_name.words import Words, components, words
-from jaxckpt.convert._layers.layout import FusedSlice, fused_slices
+from jaxckpt.convert._layers.kinds import target_layers
 from jaxckpt.convert._layers.rules import ConversionRules
 from jaxckpt.convert._layers.source import SourceLayer
-from jaxckpt.convert._layers.target import TargetLayer, target_layers
+from jaxckpt.convert._layers.target import TargetLayer
+from jaxckpt.convert._transforms.fused import FusedSlice, fused_slices
 
 _Layer = TypeVar("_Layer", SourceLayer, TargetLayer)
 # A new name may be a leaf's whole path, as reports give it.
@@ -47,10 +48,10 @@ def source_entries(layers: Sequence[SourceLayer], rules: ConversionRules) -> lis
     entries = []
     for layer in layers:
         parts = components(layer.name)
-        parts = parts[1:] if layer.name != layer.origin and parts[:1] in _ROOTS else parts
+        parts = parts[1:] if layer.name != layer.torch_name and parts[:1] in _ROOTS else parts
         skipped = all(map(rules.skips_tensor, layer.stored()))
         entry = Entry(layer, tuple(parts), words(parts), skipped)
-        given = rules.layouts_for(layer.origin, layer.name, *layer.stored())
+        given = rules.layouts_for(layer.torch_name, layer.name, *layer.stored())
         if "split" in given and layer.kind == "kernel":
             entries += divided(entry, given["split"], _source_outputs(layer, given))
         else:
@@ -62,7 +63,7 @@ def _source_outputs(layer: SourceLayer, given: Mapping[str, str]) -> int:
     if "bias" in layer.tensors:
         return layer.size("bias")
     first, second = layer.shape()[:2]
-    if "linear" in given or layer.facts.operation or len(layer.shape()) > 2:
+    if "linear" in given or layer.config.operation or len(layer.shape()) > 2:
         return first
     # Projections are fused to give more outputs than inputs.
     return second if "in_out" in given else max(first, second)
@@ -112,15 +113,14 @@ def target_entries(
         f"{'/'.join(start)} stacks {len(numbers)} layers along axis {axis}, in PyTorch's order."
         for start, (_, numbers, axis) in stacks.items()
     ]
-    cells = any(source.layer.kind == "recurrent" for source in sources)
     entries = []
-    for layer in target_layers(sliced, facts, cells=cells):
-        length, family = names.get(layer.first, (0, ()))
+    for layer in target_layers(sliced, facts, (source.layer for source in sources)):
+        length, family = names.get(layer.main_leaf, (0, ()))
         skipped = all(map(rules.skips_leaf, layer.leaves.values()))
         entry = Entry(
             layer, layer.parts, (*family, *words(layer.parts[length:])), skipped, stacked=length
         )
-        given = rules.layouts_for("/".join(layer.parts), layer.first.name)
+        given = rules.layouts_for("/".join(layer.parts), layer.main_leaf.name)
         if "join" in given and layer.kind == "kernel":
             outputs = layer.size("bias") if "bias" in layer.leaves else layer.shape()[-1]
             entries += divided(entry, given["join"], outputs)

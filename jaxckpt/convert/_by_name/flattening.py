@@ -5,8 +5,7 @@ import math
 from collections.abc import Sequence
 
 from jaxckpt.convert._by_name.layouts import EntryPair, LayoutQuestion
-from jaxckpt.convert._layers.layout import LayerMatch
-from jaxckpt.convert._layers.matches import features
+from jaxckpt.convert._layers.layer_kind import LayerMatch
 
 # A convolution with no more input channels than this reads pictures, not a dense layer's outputs.
 _COLOURS = 4
@@ -36,7 +35,7 @@ def flattening_questions(
         elif match.target.kind == "embedding":
             widths.add(source.shape()[-1])
         elif match.target.kind == "kernel":
-            outputs, inputs = features(source, match.layout)
+            outputs, inputs = match.layout.features(source.shape())
             outputs = len(pair.source.share) if pair.source.share else outputs
             kernels.append(_Kernel(pair, outputs, inputs, len(source.shape()) - 2))
     questions = {}
@@ -58,7 +57,7 @@ def flattening_questions(
         if kind in kernel.pair.given
     }
     for pair, match in zip(pairs, matches, strict=True):
-        size = math.prod(match.target.first.shape)
+        size = math.prod(match.target.main_leaf.shape)
         if match.source.kind == "norm" and size in flattened and not _is_answered(pair):
             questions[match.source] = [flattened[size], "linear"]
     doubt = "may read or make a flattened image, whose channels come first only in PyTorch"

@@ -6,7 +6,7 @@ from typing import Any
 from jaxckpt.convert._by_name.entries import Entry
 from jaxckpt.convert._by_name.pairing import Pairing
 from jaxckpt.convert._by_name.words import Words, natural_order
-from jaxckpt.convert._layers.matches import layer_matches
+from jaxckpt.convert._layers.kinds import layer_matches
 
 _USUAL_ORDER: list[Words] = [("query",), ("key",), ("value",)]
 
@@ -20,7 +20,7 @@ def likely_layouts(pairing: Pairing) -> dict[str, str]:
     for kind, wholes, others in (("split", sources, targets), ("join", targets, sources)):
         for whole in wholes:
             if whole not in fitted and (parts := next(_parts(whole, others), None)):
-                name = whole.layer.origin if kind == "split" else "/".join(whole.parts)
+                name = whole.layer.torch_name if kind == "split" else "/".join(whole.parts)
                 found[name] = f"{kind}:{_listed(whole, parts)}"
     return found
 

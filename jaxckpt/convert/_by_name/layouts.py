@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from jaxckpt._errors import CheckpointError, some
 from jaxckpt.convert._by_name.entries import SourceEntry, TargetEntry
 from jaxckpt.convert._by_name.words import components, last_name, shared_start
-from jaxckpt.convert._layers.layout import LayerMatch, Layout
-from jaxckpt.convert._layers.matches import features, layer_matches
+from jaxckpt.convert._layers.kinds import layer_matches
+from jaxckpt.convert._layers.layer_kind import LayerMatch
 from jaxckpt.convert._layers.rules import ConversionRules
 from jaxckpt.convert._layers.source import SourceLayer
+from jaxckpt.convert._transforms.layout import Layout
 from jaxckpt.convert._transforms.views import squeezed
 
 _NAMED_AS_TRANSPOSED = re.compile(r"transp|deconv|convt(?![a-z])|tconv|(?<![a-z])up", re.IGNORECASE)
@@ -42,9 +43,9 @@ class EntryPair:
     @staticmethod
     def of(source: SourceEntry, target: TargetEntry, rules: ConversionRules) -> "EntryPair":
         layer = source.layer
-        names = (layer.origin, layer.name, *layer.stored(), "/".join(target.layer.parts))
+        names = (layer.torch_name, layer.name, *layer.stored(), "/".join(target.layer.parts))
         given = rules.layouts_for(*names)
-        plain = Layout(taken=source.share, filled=target.share)
+        plain = Layout(source_slice=source.share, target_slice=target.share)
         sizes = {kind: int(given[kind]) for kind in ("flatten", "unflatten") if kind in given}
         if layer.kind == "norm" and sizes:
             sizes = {"unflatten": max(sizes.values())}
@@ -52,7 +53,7 @@ class EntryPair:
             match
             for match in layer_matches(layer, target.layer, dataclasses.replace(plain, **sizes))  # type: ignore[arg-type]
             if all(_has_form(match, kind) for kind in given if kind in _FORMS)
-            if source.share is None or features(layer, match.layout)[0] == source.outputs
+            if source.share is None or match.layout.features(layer.shape())[0] == source.outputs
         ]
         if (
             not found
@@ -60,8 +61,8 @@ class EntryPair:
             and given.keys() - {"split", "join"}
         ):
             raise CheckpointError(
-                f"layouts: {' '.join(given)} does not fit {layer.origin} ({layer.summary()}) and "
-                f"{target.layer.name} ({target.layer.summary()})."
+                f"layouts: {' '.join(given)} does not fit {layer.torch_name} ({layer.summary()}) "
+                f"and {target.layer.name} ({target.layer.summary()})."
             )
         return EntryPair(source, target, given, found)
 
@@ -104,7 +105,7 @@ class LayoutChooser:
             for pair in self.pairs
             if pair.is_matrix and len(squeezed(pair.source.layer.shape())) == 2
             if len({_transposes(match) for match in pair.matches}) == 1
-            and not pair.source.layer.packed
+            and not pair.source.layer.is_packed_qkv
         ]
 
     def settle(self) -> list[LayerMatch]:
@@ -114,7 +115,7 @@ class LayoutChooser:
         return [f"{what}: {some([*dict.fromkeys(names)])}." for what, names in self.assumed.items()]
 
     def _assume(self, what: str, pair: EntryPair) -> None:
-        self.assumed.setdefault(what, []).append(pair.source.layer.origin)
+        self.assumed.setdefault(what, []).append(pair.source.layer.torch_name)
 
     def _choose(self, pair: EntryPair) -> LayerMatch:
         first = pair.matches[0]
@@ -125,7 +126,7 @@ class LayoutChooser:
             return next(match for match in pair.matches if _transposes(match) == transposes)
         if first.target.kind == "kernel" and len(first.source.shape()) > 2:
             return self._convolution(pair)
-        if len(squeezed(first.target.first.shape)) > 2:
+        if len(squeezed(first.target.main_leaf.shape)) > 2:
             self._assume("These fit with their axes in several orders, and keep their own", pair)
         return first
 
@@ -134,18 +135,18 @@ class LayoutChooser:
         source, target = pair.source.layer, pair.target.layer
         if len(squeezed(source.shape())) < 2:
             return _transposes(pair.matches[0])
-        leaf = target.first.parts[-1] if target.kind == "kernel" else None
+        leaf = target.main_leaf.parts[-1] if target.kind == "kernel" else None
         evidence = [
             other
             for other in self._evidence
-            if leaf == (other.target.layer.first.parts[-1] if leaf else None)
+            if leaf == (other.target.layer.main_leaf.parts[-1] if leaf else None)
             if other.target.layer.kind == target.kind
         ]
         nearness = [shared_start(pair.source.words, other.source.words) for other in evidence]
         nearest = [e for e, n in zip(evidence, nearness, strict=True) if n == max(nearness)]
         alike = [e for e in nearest if last_name(e.source.words) == last_name(pair.source.words)]
         verdicts = {_transposes(other.matches[0]) for other in alike or nearest}
-        if source.packed or (not verdicts and leaf != "weight"):
+        if source.is_packed_qkv or (not verdicts and leaf != "weight"):
             verdicts = {leaf is not None}
         if len(verdicts) != 1:
             doubt = "is square, so it may be (out, in) as a Linear is, or (in, out)"
@@ -170,10 +171,10 @@ class LayoutChooser:
         transposed = [
             other
             for other in self.pairs
-            if len(other.source.layer.nodes.get("weight", first.target.first.node).shape) > 2
+            if len(other.source.layer.nodes.get("weight", first.target.main_leaf.node).shape) > 2
             if other.matches[0].layout.in_first and other.matches[0].target.kind == "kernel"
         ]
-        names = (source.origin.rpartition(".")[2], *pair.target.layer.parts[-1:])
+        names = (source.torch_name.rpartition(".")[2], *pair.target.layer.parts[-1:])
         if any(_NAMED_AS_TRANSPOSED.search(name) for name in names) or any(
             _stem(other.source.layer) == _stem(source) for other in transposed
         ):
@@ -190,4 +191,4 @@ def _transposed_forms(pair: EntryPair) -> tuple[str, ...]:
 
 
 def _stem(layer: SourceLayer) -> list[str]:
-    return components(re.sub(r"\d+", "", layer.origin))
+    return components(re.sub(r"\d+", "", layer.torch_name))

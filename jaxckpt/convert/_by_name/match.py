@@ -15,7 +15,7 @@ from jaxckpt.convert._by_name.entries import (
 from jaxckpt.convert._by_name.flattening import flattening_questions
 from jaxckpt.convert._by_name.layouts import EntryPair, LayoutChooser
 from jaxckpt.convert._by_name.pairing import Pairing, fits
-from jaxckpt.convert._layers.matches import refusal
+from jaxckpt.convert._layers.kinds import refusal
 from jaxckpt.convert._layers.matching import Matching
 
 
@@ -33,7 +33,9 @@ def match_by_name(
     """
     rules, ordered = matching.rules, matching.tensors.is_ordered()
     sources = source_entries(matching.source_layers(names), rules)
-    targets = target_entries(leaves, matching.target.facts, sources, rules, matching.assumptions)
+    targets = target_entries(
+        leaves, matching.target.layer_configs, sources, rules, matching.assumptions
+    )
     sources = [entry for source in sources for entry in _unpacked(source, targets)]
     remedy = advice.NEVER_RAN if after_run else advice.RUN_INSTEAD
     pairing = Pairing(sources, targets, matching.assumptions)
@@ -54,17 +56,19 @@ def match_by_name(
         raise ConversionError(f"{advice.which_layout(questions)}\n{remedy}")
     matching.matches += matches
     matching.assumptions += forms.notes()
-    matching.misfits |= {pair.target.layer: pair.source.layer for pair in pairs if not pair.matches}
+    matching.mismatched |= {
+        pair.target.layer: pair.source.layer for pair in pairs if not pair.matches
+    }
     for target in pairing.targets:
         for source in pairing.sources:
             if not (source.skipped or target.skipped) and refusal(source.layer, target.layer):
-                matching.misfits.setdefault(target.layer, source.layer)
+                matching.mismatched.setdefault(target.layer, source.layer)
 
 
 def _unpacked(source: SourceEntry, targets: Sequence[TargetEntry]) -> list[SourceEntry]:
     """Divides `MultiheadAttention`'s stacked projection, unless the target has it stacked too."""
     layer = source.layer
-    if not layer.packed or source.share is not None:
+    if not layer.is_packed_qkv or source.share is not None:
         return [source]
     fused_slices = divided(source, "query,key,value", layer.shape()[0])
     has_query = any(t.words[-1:] == ("query",) and fits(fused_slices[0], t) for t in targets)

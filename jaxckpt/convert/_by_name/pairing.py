@@ -9,8 +9,8 @@ from typing import Any
 from jaxckpt._errors import some
 from jaxckpt.convert._by_name.entries import Entry, SourceEntry, TargetEntry
 from jaxckpt.convert._by_name.words import Words, components, families, last_name, spelling
-from jaxckpt.convert._layers.layout import Layout
-from jaxckpt.convert._layers.matches import layer_matches
+from jaxckpt.convert._layers.kinds import layer_matches
+from jaxckpt.convert._transforms.layout import Layout
 
 _DIRECTIONS = {"forward", "backward"}
 _LONGEST_PREFIX = 3
@@ -124,7 +124,7 @@ class Pairing:
             target: [kind.entry for kind in kinds if fit(kind, own)]
             for target in self.targets
             # Caches and other such variables are filled by name only.
-            if not target.skipped and target.layer.first.purpose != "other"
+            if not target.skipped and target.layer.main_leaf.purpose != "other"
             for own in [_Kind(target)]
         }
         # Under modules of other names, the last numbers have not been compared yet.
@@ -149,7 +149,9 @@ class Pairing:
         self._take(found)
         self.candidates = {target: options for target, options in fitting.items() if options}
         if found:
-            listed = [f"{target.layer.name} is {found[target].layer.origin}" for target in found]
+            listed = [
+                f"{target.layer.name} is {found[target].layer.torch_name}" for target in found
+            ]
             self.notes.append(f"From their shapes, {some(listed)}.")
 
 
@@ -163,9 +165,9 @@ class _Kind:
             layer.kind,
             layer.summary(),
             tuple((role, layer.shape(role)) for role in roles),
-            layer.first.parts[-1] if hasattr(layer, "first") else bool(layer.gain),
-            layer.facts.operation,
-            layer.facts.attributes.get("transpose_kernel"),
+            layer.main_leaf.parts[-1] if hasattr(layer, "main_leaf") else bool(layer.fold),
+            layer.config.operation,
+            layer.config.attributes.get("transpose_kernel"),
             entry.share,
             frozenset(_DIRECTIONS.intersection(entry.words)),
         )
@@ -181,7 +183,9 @@ def fits(source: SourceEntry, target: TargetEntry) -> bool:
     if _DIRECTIONS.issubset([*source.words, *target.words]):
         return False
     return bool(
-        layer_matches(source.layer, target.layer, Layout(taken=source.share, filled=target.share))
+        layer_matches(
+            source.layer, target.layer, Layout(source_slice=source.share, target_slice=target.share)
+        )
     )
 
 
@@ -198,7 +202,7 @@ def _sole_fits(
 
 
 def _is_spelt_out(source: SourceEntry) -> bool:
-    name, origin = source.layer.name, source.layer.origin
+    name, origin = source.layer.name, source.layer.torch_name
     return "/" in name or components(name)[-1:] != components(origin)[-1:]
 
 

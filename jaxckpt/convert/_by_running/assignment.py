@@ -19,12 +19,11 @@ from jaxckpt.convert._by_running.activations import Activation
 from jaxckpt.convert._by_running.options import Option, claim, expected_output, options
 from jaxckpt.convert._by_running.slots import Slot
 from jaxckpt.convert._by_running.torch_run import LayerCall, TorchRecording
-from jaxckpt.convert._layers.layout import Layout
-from jaxckpt.convert._layers.matches import features, layer_matches
+from jaxckpt.convert._layers.kinds import layer_matches
 from jaxckpt.convert._layers.matching import Matching
 from jaxckpt.convert._layers.source import SourceLayer
+from jaxckpt.convert._transforms.layout import Layout
 from jaxckpt.convert._transforms.parts import compose
-from jaxckpt.convert._transforms.weight_norm import folded_weights, folding
 
 Pool = dict[SourceLayer, tuple[LayerCall, int]]
 """Sources that were given a slot's input: the call, and its channels if they were moved."""
@@ -58,7 +57,7 @@ class Assignment:
         self.tolerance = tolerance
         self.chosen: dict[Slot, Choice] = {}
         self._holders: dict[str, set[Slot]] = {}
-        self._read = folding(matching.tensors.read, folded_weights(matching.tensors.nodes))
+        self._read = matching.tensors.folded().reader(matching.tensors.read)
         # The names of one tied tensor all count as used, but only those that were called did run.
         called = {matching.tensors.identity(n) for s in recording.calls for n in s.stored()}
         ran = [
@@ -69,7 +68,7 @@ class Assignment:
             or matching.tensors.identity(layer.stored()[0]) not in called
         ]
         self.sources = sorted(ran, key=self.order)
-        self._singles = sorted((s for layer in ran for s in layer.singles()), key=self.order)
+        self._singles = sorted((s for layer in ran for s in layer.as_bare_layers()), key=self.order)
         self._words = functools.cache(lambda name: words(components(name)))
         self._habits: dict[Words, list[tuple[Words, Layout]]] = {}
         for leaf, value in graph.leaves.items():
@@ -157,15 +156,15 @@ class Assignment:
         for match, call in itertools.zip_longest(choice.option, choice.calls):
             names = {name for name in match.source.stored() if not name.endswith("in_proj_bias")}
             for holder in {slot for name in names for slot in self._holders.get(name, ())}:
-                held, share = self.chosen[holder], match.layout.taken
+                held, share = self.chosen[holder], match.layout.source_slice
                 for other, other_call in itertools.zip_longest(held.option, held.calls):
                     if names.isdisjoint(other.source.stored()):
                         continue
-                    if share is not None and not share.overlaps(other.layout.taken):
+                    if share is not None and not share.overlaps(other.layout.source_slice):
                         continue
                     if (
                         share
-                        or other.layout.taken
+                        or other.layout.source_slice
                         or None in (call, other_call)
                         or call is other_call
                     ):
@@ -179,10 +178,10 @@ class Assignment:
         fused_slices = [
             match.layout for match in found if match.source.stored()[0] == source.stored()[0]
         ]
-        if fused_slices and all(layout.taken for layout in fused_slices):
+        if fused_slices and all(layout.source_slice for layout in fused_slices):
             return (
-                sum(len(layout.taken or ()) for layout in fused_slices)
-                >= features(source, fused_slices[0])[0]
+                sum(len(layout.source_slice or ()) for layout in fused_slices)
+                >= fused_slices[0].features(source.shape())[0]
             )
         return bool(fused_slices)
 
@@ -253,7 +252,7 @@ class Assignment:
                 yield from self._completions(slot, choice) if self.is_free(choice) else ()
         if (leaves := len(slot.layer.leaves)) > 1:
             yield from (c for c in self._completions(slot, Choice(())) if len(c.option) == leaves)
-        if slot.layer.first.purpose == "other":
+        if slot.layer.main_leaf.purpose == "other":
             yield Choice(())
 
     def _eligible(self, slot: Slot) -> list[SourceLayer]:
@@ -263,7 +262,7 @@ class Assignment:
             source
             for source in (self._singles if is_bare else self.sources)
             if not matching.rules.skips_tensor(name := source.stored()[0])
-            if layer.first.purpose != "other" or name not in matching.tensors.parameters
+            if layer.main_leaf.purpose != "other" or name not in matching.tensors.parameters
         ]
         feeders = [c for s, c in self.chosen.items() if s.bit & slot.feeders and s.io]
         done = max((self.order(match.source) for c in feeders for match in c.option), default=-1)
@@ -274,8 +273,8 @@ class Assignment:
         """Adds bare tensors for the leaves that the option leaves empty, such as a bias."""
         used = {match.source for match in choice.option}
         extras = []
-        for single in slot.layer.singles():
-            if not any(single.first in match.parts for match in choice.option):
+        for single in slot.layer.as_bare_layers():
+            if not any(single.main_leaf in match.parts for match in choice.option):
                 bare = (s for s in self.sources if s.kind == "bare" and s not in used)
                 found = (
                     match
@@ -319,7 +318,7 @@ class Assignment:
 
     def _despite_inputs(self, slot: Slot, pool: Pool) -> Iterator[Choice]:
         """Yields likely choices whose inputs may rightly differ, as with patches or padding."""
-        is_dense = slot.layer.facts.operation == "linear"
+        is_dense = slot.layer.config.operation == "linear"
         for choice in itertools.islice(self.by_shape(slot, unusual=False), 3):
             source = choice.option[0].source if len(choice.option) == 1 else None
             if source and source not in pool and not (is_dense and len(source.shape()) == 2):

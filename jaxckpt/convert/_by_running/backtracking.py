@@ -98,7 +98,7 @@ class Backtracker:
         assignment, before, unusual = self.assignment, self.before[slot], scope == "unusual"
         if slot not in self.guessed:
             found = assignment.proven(slot, before.option, unusual=unusual)
-        elif not before.option and slot.layer.first.purpose != "other":
+        elif not before.option and slot.layer.main_leaf.purpose != "other":
             found = iter([before])
         else:
             if before.calls and (pool := assignment.pool(slot)):

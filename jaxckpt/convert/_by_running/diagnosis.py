@@ -7,7 +7,7 @@ from jaxckpt._errors import some
 from jaxckpt._tracing.graph import Op
 from jaxckpt.convert._by_running.search import Divergence, LayerSearch
 from jaxckpt.convert._by_running.slots import Slot
-from jaxckpt.convert._layers.attributes import differences
+from jaxckpt.convert._layers.attributes import attribute_mismatches
 
 _TORCH_WORDS = (
     *("relu", "elu", "silu", "mish", "sigmoid", "tanh", "soft", "hard", "glu", "pool", "pad"),
@@ -48,7 +48,9 @@ def explain(search: LayerSearch, divergence: Divergence) -> tuple[str, str]:
 
 
 def _name_of(search: LayerSearch, slot: Slot) -> str:
-    origins = dict.fromkeys(match.source.origin for match in search.assignment.chosen[slot].option)
+    origins = dict.fromkeys(
+        match.source.torch_name for match in search.assignment.chosen[slot].option
+    )
     return slot.layer.name + (f" (PyTorch's {some([*origins], 3)})" if any(origins) else "")
 
 
@@ -57,8 +59,8 @@ def _attributes(search: LayerSearch, slots: Iterable[Slot], agrees: bool | None)
         found.attribute: found.text
         for slot in slots
         for match in search.assignment.chosen[slot].option
-        for found in differences(match, agrees)
-        if not found.in_training
+        for found in attribute_mismatches(match, agrees)
+        if not found.only_in_training
     }
 
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+from jaxckpt._models.model import ModelInputs
+from jaxckpt._models.running import NEEDS_VALUES
 from jaxckpt._models.weights import WeightLeaf
 from jaxckpt._tracing.graph import Graph
 from jaxckpt.convert._by_name.match import match_by_name
@@ -11,11 +13,11 @@ from jaxckpt.convert._by_running.search import LayerSearch
 from jaxckpt.convert._by_running.slots import arrange, tappable
 from jaxckpt.convert._by_running.torch_run import TorchRecording, record
 from jaxckpt.convert._by_running.tracing import trace
-from jaxckpt.convert._layers.layout import LayerMatch
+from jaxckpt.convert._layers.kinds import target_layers
+from jaxckpt.convert._layers.layer_kind import LayerMatch
 from jaxckpt.convert._layers.matching import Matching
-from jaxckpt.convert._layers.target import target_layers
-from jaxckpt.convert._sources.constants import constant_by_value
-from jaxckpt.convert._sources.target import NEEDS_VALUES, ModelInputs, calling_flax
+from jaxckpt.convert._sources.constants import NonWeight
+from jaxckpt.convert._sources.target import explaining_flax_errors
 
 # Each layer starts from PyTorch's own input, so its error is only part of the whole model's.
 _LAYER_SHARE = 0.25
@@ -56,9 +58,8 @@ def match_by_running(
     names = matching.set_constants_aside()
     sources = matching.source_layers(names)
     recording = record(tensors, sources, torch_call)
-    cells = any(source.kind == "recurrent" for source in sources)
-    places = tappable(target_layers(leaves, target.facts, cells=cells))
-    with calling_flax():
+    places = tappable(target_layers(leaves, target.layer_configs, sources))
+    with explaining_flax_errors():
         try:
             graph = trace(target, call, places, leaves)
         except NEEDS_VALUES:
@@ -69,11 +70,11 @@ def match_by_running(
         tolerance = tolerance_for(dtypes, recording.on_accelerator)
     search = None
     if graph is not None:
-        slots = arrange(graph, target_layers(graph.leaves, target.facts, cells=cells))
+        slots = arrange(graph, target_layers(graph.leaves, target.layer_configs, sources))
         search = LayerSearch(
             Assignment(matching, sources, recording, graph, tolerance * _LAYER_SHARE), slots
         )
-        with calling_flax():
+        with explaining_flax_errors():
             search.run()
         matching.matches += [
             match for choice in search.assignment.chosen.values() for match in choice.option
@@ -104,4 +105,4 @@ def _set_buffers_aside(matching: Matching, names: list[str]) -> None:
     trained = {tensors.identity(name) for name in tensors.parameters}
     for name in names:
         if tensors.identity(name) not in trained and "running_" not in name:
-            matching.constants[name] = ("a buffer", constant_by_value(tensors.read(name)))
+            matching.constants[name] = NonWeight.by_value("a buffer", tensors.read(name))

@@ -10,9 +10,11 @@ import numpy as np
 
 from jaxckpt.convert._by_running.activations import Activation
 from jaxckpt.convert._by_running.slots import Slot
-from jaxckpt.convert._layers.layout import FusedSlice, LayerMatch, Layout, fused_slices
-from jaxckpt.convert._layers.matches import features, layer_matches
+from jaxckpt.convert._layers.kinds import layer_matches
+from jaxckpt.convert._layers.layer_kind import LayerMatch
 from jaxckpt.convert._layers.source import SourceLayer
+from jaxckpt.convert._transforms.fused import FusedSlice, fused_slices
+from jaxckpt.convert._transforms.layout import Layout
 from jaxckpt.convert._transforms.views import view, write
 
 Option: TypeAlias = tuple[LayerMatch, ...]
@@ -48,7 +50,7 @@ def options(
 
 def claim(option: Option) -> Hashable:
     """Returns a value that is equal for options which use the same tensors."""
-    return tuple((match.source.stored()[0], match.layout.taken) for match in option)
+    return tuple((match.source.stored()[0], match.layout.source_slice) for match in option)
 
 
 def _base(slot: Slot, channels: int) -> Layout:
@@ -67,7 +69,7 @@ def _widths(slot: Slot, source: SourceLayer) -> Iterator[tuple[bool, int, int]]:
     if slot.layer.kind != "kernel" or source.kind != "kernel" or not source.size():
         return
     for in_first in (False, True):
-        outputs, inputs = features(source, Layout(in_first=in_first))
+        outputs, inputs = Layout(in_first=in_first).features(source.shape())
         wanted, rest = divmod(slot.layer.size(), inputs * math.prod(source.shape()[2:]))
         if not rest:
             yield in_first, outputs, wanted
@@ -100,7 +102,9 @@ def _cut(slot: Slot, pool: Mapping[SourceLayer, int], groups: int) -> Iterator[O
             # Parts of unequal sizes, as in grouped-query attention, line up from one end.
             starts = {*range(0, span - width + 1, width), *range(span - width, -1, -width)}
             for start in sorted(starts)[:64]:
-                layout = Layout(flatten=channels, taken=FusedSlice(start, start + width, groups))
+                layout = Layout(
+                    flatten=channels, source_slice=FusedSlice(start, start + width, groups)
+                )
                 yield from _joined(slot, [(source, layout)], in_first)
 
 
@@ -117,7 +121,7 @@ def _fused(slot: Slot, pool: Mapping[SourceLayer, int], groups: int) -> Iterator
                 if sum(sizes[source] for source in order) == wanted:
                     places = fused_slices([sizes[source] for source in order], groups)
                     pieces = [
-                        (source, Layout(flatten=pool[source], filled=place))
+                        (source, Layout(flatten=pool[source], target_slice=place))
                         for source, place in zip(order, places, strict=True)
                     ]
                     yield from _joined(slot, pieces, in_first)
@@ -135,7 +139,7 @@ def _repacked(slot: Slot, pool: Mapping[SourceLayer, int]) -> Iterator[Option]:
                 orders = itertools.permutations(fused_slices(sizes, theirs))
                 for order in itertools.islice(orders, int(theirs == ours), None):
                     pieces = [
-                        (source, Layout(flatten=channels, taken=taken, filled=filled))
+                        (source, Layout(flatten=channels, source_slice=taken, target_slice=filled))
                         for taken, filled in zip(order, fused_slices(sizes, ours), strict=True)
                     ]
                     yield from _joined(slot, pieces, in_first)
@@ -154,7 +158,7 @@ def _unflattened(slot: Slot, pool: Mapping[SourceLayer, int]) -> Iterator[Option
 def expected_output(option: Option, outputs: Sequence[Activation]) -> Activation | None:
     """Returns what the slot must give, from what each link's source gave."""
     layout = option[0].layout
-    if not (layout.taken or layout.filled or layout.unflatten):
+    if not (layout.source_slice or layout.target_slice or layout.unflatten):
         return outputs[0]
     pieces = []
     for match, output in zip(option, outputs, strict=True):
@@ -164,11 +168,11 @@ def expected_output(option: Option, outputs: Sequence[Activation]) -> Activation
         if output.array.ndim < -axis or output.array.shape[axis] != size:
             return None
         rows = np.moveaxis(output.array, axis, 0)
-        pieces.append(view(rows, tuple(match.layout.output_steps(rows.shape)[0])))
+        pieces.append(view(rows, match.layout.output_transforms(rows.shape)))
     if len({piece.shape[1:] for piece in pieces}) > 1:
         return None
     whole = np.empty((sum(map(len, pieces)), *pieces[0].shape[1:]), pieces[0].dtype)
     for match, piece in zip(option, pieces, strict=True):
-        place = match.layout.filled or FusedSlice(0, len(whole))
-        write(whole, tuple(place.steps(1, len(whole), whole.shape[1:])), piece)
+        place = match.layout.target_slice or FusedSlice(0, len(whole))
+        write(whole, place.transforms(1, len(whole), whole.shape[1:]), piece)
     return Activation.of(np.moveaxis(whole, 0, -1))

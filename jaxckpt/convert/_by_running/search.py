@@ -18,7 +18,7 @@ from jaxckpt.convert._by_running.backtracking import Backtracker
 from jaxckpt.convert._by_running.outputs import compare_outputs
 from jaxckpt.convert._by_running.slots import Slot, Slots, bits_of
 from jaxckpt.convert._by_running.torch_run import LayerCall
-from jaxckpt.convert._layers.attributes import differences
+from jaxckpt.convert._layers.attributes import attribute_mismatches
 
 # How many choices a repair may try in each scope; fewer once the models plainly differ.
 _TRIES, _FEW_TRIES, _PLAINLY_FAULTY = 1500, 60, 2
@@ -197,8 +197,10 @@ class LayerSearch:
             if divergence.slot and divergence.is_own
             else ()
         )
-        found = [difference for match in matches for difference in differences(match, False)]
-        return divergence.is_own and all(difference.in_training for difference in found)
+        found = [
+            difference for match in matches for difference in attribute_mismatches(match, False)
+        ]
+        return divergence.is_own and all(difference.only_in_training for difference in found)
 
     def _add_divergence(self, divergence: Divergence) -> None:
         """Notes a wrong input, unless a faulty or unfilled layer before it is the cause."""
@@ -245,8 +247,8 @@ class LayerSearch:
         """Closes open slots, after seeing whether the check can tell them apart at all."""
         assignment = self.assignment
         unsure = [s for s in slots if s in self._with_siblings or s in self.guessed]
-        shapes = collections.Counter(slot.layer.first.shape for slot in unsure)
-        if alike := [slot for slot in unsure if shapes[slot.layer.first.shape] > 1]:
+        shapes = collections.Counter(slot.layer.main_leaf.shape for slot in unsure)
+        if alike := [slot for slot in unsure if shapes[slot.layer.main_leaf.shape] > 1]:
             moved = self._backtracker(alike, error).interchangeable(_FEW_TRIES)
             self.interchangeable.update(
                 slot for slot in moved if not assignment.holds_namesake(slot)
@@ -261,9 +263,9 @@ class LayerSearch:
         if not (suspects := self._open_among(ancestors)):
             return False
         # A slot on another branch may have taken what one of these should hold.
-        shapes = {slot.layer.first.shape for slot in suspects}
+        shapes = {slot.layer.main_leaf.shape for slot in suspects}
         unsure = self._open & (self._with_siblings | self.guessed)
-        suspects += [slot for slot in unsure if slot.layer.first.shape in shapes]
+        suspects += [slot for slot in unsure if slot.layer.main_leaf.shape in shapes]
         tries = _FEW_TRIES if briefly or self._failed_repairs >= _PLAINLY_FAULTY else _TRIES
         repaired = self._backtracker(suspects, error).repair(tries)
         self._failed_repairs += not (repaired or briefly)

@@ -102,7 +102,7 @@ def _slot(graph: Graph, layer: TargetLayer, live: set[int]) -> Slot | None:
     module_ios = [
         io
         for io in graph.module_ios.get(layer.place, ())
-        if io.turn[: len(layer.first.index)] == layer.first.index
+        if io.turn[: len(layer.main_leaf.index)] == layer.main_leaf.index
     ]
     if module_ios and module_ios[0].output in graph.producer:
         slot, start = (

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from jaxckpt._errors import ConversionError
+from jaxckpt._models.model import ModelInputs
 from jaxckpt._models.pytorch import is_torch, to_numpy
 from jaxckpt.convert._by_running.activations import Activation
 from jaxckpt.convert._by_running.outputs import named_arrays
 from jaxckpt.convert._layers.source import SourceLayer
-from jaxckpt.convert._sources.target import ModelInputs
 from jaxckpt.convert._sources.tensors import SourceTensors, torch_submodules
 
 _MOST_CALLS = 32
@@ -208,7 +208,7 @@ class _Watcher:
             return
         inputs, size = [given[name] for name in ("query", "key", "value")], module.embed_dim
         for layer in layers:
-            last, bias = layer.origin.rpartition(".")[2], module.in_proj_bias
+            last, bias = layer.torch_name.rpartition(".")[2], module.in_proj_bias
             if last == "in_proj":
                 for x in {id(x): x for x in inputs}.values():
                     self._add(

@@ -5,12 +5,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxckpt._models.model import ModelInputs
 from jaxckpt._models.pytorch import is_torch, to_tensor
-from jaxckpt.convert._sources.target import ModelInputs
 from jaxckpt.convert._sources.tensors import SourceTensors
 
 
-def torch_calls(tensors: SourceTensors, sample: Any, torch_sample: Any) -> list[ModelInputs]:
+def candidate_torch_inputs(
+    tensors: SourceTensors, sample: Any, torch_sample: Any
+) -> list[ModelInputs]:
     """Returns the likeliest first. Each has its own copies, since a module may change its input."""
     module = tensors.module
     weights = [tensor for tensor in module.state_dict().values() if is_torch(tensor, "Tensor")]
@@ -31,7 +33,9 @@ def torch_calls(tensors: SourceTensors, sample: Any, torch_sample: Any) -> list[
     if torch_sample is not None:
         return calls
     if ranks := {x.ndim for x in jax.tree.leaves((calls[0].args, calls[0].kwargs)) if _is_image(x)}:
-        windows = [f.attributes for f in tensors.facts.values() if "conv" in (f.operation or "")]
+        windows = [
+            f.attributes for f in tensors.layer_configs.values() if "conv" in (f.operation or "")
+        ]
         is_likely = max(ranks) > 3 or any(len(w["kernel_size"]) + 2 in ranks for w in windows)
         calls.insert(0 if is_likely else 1, given.map(converted).map(_channels_first))
     if any(vars(submodule).get("batch_first") is False for submodule in module.modules()):

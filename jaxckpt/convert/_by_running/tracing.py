@@ -4,9 +4,7 @@ A trace sees through `jit`, `remat` and `scan`, which hide values from any hook,
 and NNX alike.
 """
 
-import contextlib
 import functools
-import json
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -14,13 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxckpt._models.model import Place
-from jaxckpt._models.nnx import submodules
+from jaxckpt._models.model import CallHook, ModelInputs, Place
+from jaxckpt._models.running import run_model
 from jaxckpt._models.weights import ModelWeights, WeightLeaf
 from jaxckpt._tracing.graph import Graph
 from jaxckpt._tracing.jaxprs import call_marked, graph_of
 from jaxckpt.convert._by_running.outputs import named_arrays
-from jaxckpt.convert._sources.target import ModelInputs, run_flax
 
 
 def trace(
@@ -37,8 +34,7 @@ def trace(
         given = ModelInputs(
             *jax.tree.unflatten(structure, (dict(enumerate(arguments)) | inputs).values())
         )
-        with _tapping_linen(places) if target.form != "nnx" else contextlib.nullcontext():
-            outputs = run_flax(target, filled, given, functools.partial(_tap_nnx, places))
+        outputs = run_model(target, filled, given, CallHook(places, call_marked))
         found = dict(named_arrays(outputs))
         names[:] = found
         return list(found.values())
@@ -49,38 +45,3 @@ def trace(
     for value, array in zip(graph.inputs, arrays.values(), strict=True):
         graph.pin(value, functools.partial(jnp.asarray, array))
     return graph
-
-
-def _tapping_linen(places: Collection[Place]) -> Any:
-    from flax import linen
-
-    inside = set()
-
-    def intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
-        place: Any = context.module.path if context.module.scope is not None else None
-        if context.method_name != "__call__" or place not in places or place in inside:
-            return method(*args, **kwargs)
-        inside.add(place)
-        try:
-            return call_marked(place, method, args, kwargs)
-        finally:
-            inside.remove(place)
-
-    return linen.intercept_methods(intercept)
-
-
-def _tap_nnx(places: Collection[Place], model: Any) -> None:
-    for place, module in submodules(model).items():
-        if place in places and callable(module):
-            # A subclass and an attribute outlive the splitting and merging that transforms do.
-            module.jaxckpt_place = json.dumps(place)
-            object.__setattr__(module, "__class__", _tapped_class(module.__class__))
-
-
-@functools.cache
-def _tapped_class(cls: Any) -> Any:
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        method = functools.partial(cls.__call__, self)
-        return call_marked(json.loads(self.jaxckpt_place), method, args, kwargs)
-
-    return type(cls)(cls.__name__, (cls,), {"__call__": call})

@@ -7,14 +7,14 @@ from typing import Any
 
 from jaxckpt._errors import count, some
 from jaxckpt._loading.report import Report, add_path, path_of
+from jaxckpt._models.running import run_model
 from jaxckpt.convert._by_running import diagnosis
 from jaxckpt.convert._by_running.match import RunResult
 from jaxckpt.convert._by_running.outputs import compare_outputs, named_arrays
 from jaxckpt.convert._by_running.search import LayerSearch
 from jaxckpt.convert._by_running.slots import Slot
 from jaxckpt.convert._layers.matching import Matching
-from jaxckpt.convert._plan.building import Outcome
-from jaxckpt.convert._sources.target import calling_flax, run_flax
+from jaxckpt.convert._sources.target import explaining_flax_errors
 
 # Over this share of the default tolerance, an error with a known cause is no longer let pass.
 _NEGLIGIBLE = 0.1
@@ -27,46 +27,45 @@ class Validation:
 
     error: float | None = None
     refusal: str | None = None
-    doubts: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
 
 def validate(
     matching: Matching,
     evidence: RunResult,
-    outcome: Outcome,
+    report: Report,
+    differences: list[str],
     values: Mapping[str, Any],
     *,
-    by_tolerance_alone: bool,
+    tolerance_given: bool,
 ) -> Validation:
     """Also adds to the report what is unverified, and what differs without consequence."""
-    target, search, report = matching.target, evidence.search, outcome.report
+    target, search = matching.target, evidence.search
     kept = target.concrete_values(target.leaves.keys() - values.keys())
-    with calling_flax():
-        outputs = dict(named_arrays(run_flax(target, {**kept, **values}, evidence.call)))
+    with explaining_flax_errors():
+        outputs = dict(named_arrays(run_model(target, {**kept, **values}, evidence.call)))
     comparison = compare_outputs(outputs, evidence.recording.outputs)
     error, divergences = comparison.error, search.divergences if search else []
-    has_cause = (divergences or outcome.differing) and not by_tolerance_alone
+    has_cause = (divergences or differences) and not tolerance_given
     agrees = error is not None and error <= evidence.tolerance * (_NEGLIGIBLE if has_cause else 1)
     if comparison.unpaired and error is not None:
         report.assumptions.append(f"PyTorch has no output like {some(comparison.unpaired)}.")
     _list_unverified(matching, evidence, report, agrees and comparison.is_whole)
-    doubts = _interchangeable(search) if search else []
+    warnings = _interchangeable(search) if search else []
     if agrees and (comparison.is_whole or not divergences):
         for divergence in divergences if search else ():
             assert search is not None
             where, cause = diagnosis.explain(search, divergence)
             report.differences.append(f"{where} Likely cause: {cause}")
             # Another shape is mostly another way to one result. Other values are a hidden fault.
-            if divergence.error < math.inf and not (
-                doubts or outcome.differing or by_tolerance_alone
-            ):
-                doubts.append(
+            if divergence.error < math.inf and not (warnings or differences or tolerance_given):
+                warnings.append(
                     f"The outputs agree, but not all on the way. {report.differences[-1]}"
                 )
-        return Validation(error, doubts=tuple(doubts))
+        return Validation(error, warnings=tuple(warnings))
     if search is not None and not divergences and _reach_the_outputs(search, kept):
         report.assumptions.append("Some leaves were not loaded, so only layers were compared.")
-        return Validation(doubts=tuple(doubts))
+        return Validation(warnings=tuple(warnings))
     if error is None:
         ours, theirs = (
             _shapes(outputs),
@@ -75,7 +74,7 @@ def validate(
         start = f"The outputs differ in shape: {ours} in Flax, {theirs} in PyTorch."
     else:
         start = f"The Flax model's outputs differ from PyTorch's by {error:.2g} (relative L2)."
-    lines = [start, *_causes(evidence, outcome), "The attempt is this error's .conversion."]
+    lines = [start, *_causes(evidence, differences), "The attempt is this error's .conversion."]
     return Validation(error, "\n".join(lines))
 
 
@@ -89,7 +88,7 @@ def _reach_the_outputs(search: LayerSearch, names: Iterable[str]) -> bool:
     return not {leaf.name for leaf in leaves if leaf.purpose != "other"}.isdisjoint(names)
 
 
-def _causes(evidence: RunResult, outcome: Outcome) -> list[str]:
+def _causes(evidence: RunResult, differences: list[str]) -> list[str]:
     search = evidence.search
     if search is not None and search.divergences:
         (where, cause), *later = (
@@ -100,8 +99,8 @@ def _causes(evidence: RunResult, outcome: Outcome) -> list[str]:
             places = count(len(search.divergences) - 1, "later place")
             lines.append(f"Given PyTorch's values, {places} would differ too:")
         return lines + [f"  {where} Likely cause: {why.splitlines()[0]}" for where, why in later]
-    if outcome.differing:
-        return [f"Likely cause: {outcome.differing[0]}"]
+    if differences:
+        return [f"Likely cause: {differences[0]}"]
     if search is None:
         return ["The Flax model cannot be traced, so its layers were matched by name alone."]
     if unplaced := [
@@ -122,18 +121,18 @@ def _list_unverified(matching: Matching, evidence: RunResult, report: Report, ag
             for leaf in match.parts if match.source.stored()[0] in ran else ():
                 reasons.pop(leaf.name, None)
     else:
-        doubts = {}
+        warnings = {}
         for slot in search.slots.ordered:
             is_settled = search.is_settled(slot) or (agrees and slot.bit & search.slots.ancestors)
             for leaf in slot.layer.leaves.values():
                 reasons.pop(leaf.name, None)
                 if slot in search.interchangeable:
-                    doubts[leaf.name] = "the sample cannot tell it from a sibling"
+                    warnings[leaf.name] = "the sample cannot tell it from a sibling"
                 elif _gets_zeros(search, slot):
-                    doubts[leaf.name] = "its input was all zeros"
+                    warnings[leaf.name] = "its input was all zeros"
                 elif not is_settled:
-                    doubts[leaf.name] = "nothing that agrees depends on it"
-        reasons |= doubts
+                    warnings[leaf.name] = "nothing that agrees depends on it"
+        reasons |= warnings
     reasons = {name: reasons[name] for name in report.loaded if name in reasons}
     idle = {path_of(name) for name in matching.tensors.nodes if name not in ran}
     reasons |= dict.fromkeys(filter(idle.__contains__, report.unexpected), _NEVER_RAN)

@@ -1,4 +1,4 @@
-"""Carries out a plan backwards: leaves into PyTorch's tensors."""
+"""Applies a plan backwards, to make PyTorch's tensors from the leaves."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,17 +11,16 @@ from jaxckpt.convert._plan.plan import Plan
 from jaxckpt.convert._sources.constants import rebuild_constant
 from jaxckpt.convert._transforms.parts import Part
 from jaxckpt.convert._transforms.views import Transforms, view, write
-from jaxckpt.convert._transforms.weight_norm import norm_like
 
 
 def to_tensors(plan: Plan, leaves: Mapping[str, Any]) -> Iterator[tuple[str, HostArray]]:
-    """Yields each tensor that the leaves, a tie or a constant can give whole."""
-    used, made = plan.used(), {}
+    """Yields every tensor that the leaves, a tie or a stored constant determine completely."""
+    used, shapes = plan.used(), {name: spec.shape for name, spec in plan.tensors.items()}
+    made: dict[str, HostArray] = {}
     for tensor, parts in _uses(plan, leaves).items():
-        *gain, stored = plan.stored(tensor)
+        stored = plan.folded.shaped_like(tensor)
         if used[stored] >= 1:
-            made[stored] = whole = _gathered(plan, stored, parts, leaves)
-            made |= {n: norm_like(whole, plan.tensors[n].shape).astype(whole.dtype) for n in gain}
+            made |= plan.folded.unfold(tensor, _gathered(plan, stored, parts, leaves), shapes)
     for name, spec in plan.tensors.items():
         if spec.tied_to is not None and spec.tied_to in made:
             other = made[spec.tied_to]
@@ -39,11 +38,12 @@ def to_tensors(plan: Plan, leaves: Mapping[str, Any]) -> Iterator[tuple[str, Hos
 
 
 def _uses(plan: Plan, leaves: Mapping[str, Any]) -> dict[str, list[tuple[str, Part]]]:
+    """Returns, for each tensor, the parts that can restore it, each with its leaf's name."""
     uses: dict[str, list[tuple[str, Part]]] = {}
     for name, recipe in plan.recipes.items():
         for part in recipe.parts:
             if part.tensor is not None:
-                # Of two tensors that were summed, the first takes the whole sum.
+                # If two tensors were summed, the first gets the whole sum and the second zeros.
                 uses.setdefault(part.tensor, []).extend([(name, part)] * (part.mode == "set"))
             elif (
                 recipe.trainable
@@ -56,7 +56,7 @@ def _uses(plan: Plan, leaves: Mapping[str, Any]) -> dict[str, list[tuple[str, Pa
 def _gathered(
     plan: Plan, tensor: str, parts: list[tuple[str, Part]], leaves: Mapping[str, Any]
 ) -> HostArray:
-    """Returns a tensor in its own dtype, or in a wider one if that would round what was learnt."""
+    """Returns a tensor in its PyTorch dtype, or in a wider one if that dtype would round it."""
     spec, hosts = plan.tensors[tensor], {name: np.asarray(leaves[name]) for name, _ in parts}
     own = dtype_from_name(spec.dtype)
     dtypes = [own, *(host.dtype for host in hosts.values())]
@@ -68,7 +68,8 @@ def _gathered(
     for name, part in parts:
         values = view(hosts[name], part.into).astype(wide, copy=False)
         values = values - wide.type(part.offset) if part.offset else values
-        if (first := written.setdefault(part.take, name)) == name:
+        first = written.setdefault(part.take, name)
+        if first == name:
             write(result, part.take, values)
         elif not np.array_equal(view(result, part.take).ravel(), values.ravel(), equal_nan=True):
             raise ConversionError(f"{first} and {name} both came from {tensor}, but now differ.")

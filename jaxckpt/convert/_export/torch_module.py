@@ -1,4 +1,4 @@
-"""Loads a file into a torch module, with jaxckpt's reader, which runs none of its code."""
+"""Loads a file into a torch module through jaxckpt's reader, which runs no code from the file."""
 
 from typing import Any
 
@@ -9,13 +9,13 @@ from jaxckpt.convert._sources.tensors import open_tensors
 
 
 def fill_module(module: Any, source: Any, key: str | None) -> Any:
-    """Loads all of a source's tensors into a torch module, and returns that."""
+    """Loads the tensors of `source`, or those under its `key`, into `module`, and returns it."""
     if not is_torch(module, "nn.Module"):
         raise CheckpointError(f"Expected a torch.nn.Module, not a {type(module).__name__}.")
     own, given = open_tensors(module, None), open_tensors(source, key)
     present = {own.identity(name): name for name in own.nodes if name in given.nodes}
     given.tie({n: present[own.identity(n)] for n in own.nodes if own.identity(n) in present})
-    # Files keep masks that later versions of a model no longer store.
+    # An old file may hold masks that the current version of the model does not store.
     names = [
         name for name in given.nodes if name in own.nodes or not recognise_constant(given, name)
     ]

@@ -1,105 +1,125 @@
-"""Where two matched layers are set up differently, and what to change in the Flax one."""
+"""Compares the settings of two matched layers, and says what to change in the Flax layer."""
 
 import dataclasses
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias
 
-from jaxckpt.convert._layers.layout import LayerMatch
+from jaxckpt.convert._layers.layer_kind import LayerMatch
 
 _PADDING_MODES = {"circular": "'CIRCULAR'", "reflect": "'REFLECT'"}
+# PyTorch's `RMSNorm` takes `eps=None` for the machine epsilon of float32, in which it computes.
+_FLOAT32_EPSILON = 2**-23
+
+_Settings: TypeAlias = Mapping[str, Any]
+_Padding: TypeAlias = tuple[tuple[int, ...], ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class AttributeMismatch:
-    """One attribute, in words, with its fix.
+    """One setting that differs between two layers.
 
     Attributes:
-        in_training: Whether it leaves the outputs in evaluation mode as they are.
+        attribute: Flax's name for the setting.
+        text: Sentences that give both values and the fix.
     """
 
     attribute: str
     text: str
-    in_training: bool = False
+
+    @property
+    def only_in_training(self) -> bool:
+        """Whether the outputs in evaluation mode are unaffected."""
+        return self.attribute == "momentum"
 
 
-def differences(match: LayerMatch, agrees: bool | None = None) -> Iterator[AttributeMismatch]:
-    """`agrees` is whether the layer gave PyTorch's output on the sample, if that is known."""
-    theirs, ours = match.source.facts.attributes, match.target.facts.attributes
+def attribute_mismatches(match: LayerMatch, agrees: bool | None) -> Iterator[AttributeMismatch]:
+    """Yields the settings that differ between the two layers of `match`.
 
-    def differs(name: str, title: str, wanted: Any) -> AttributeMismatch:
-        text = f"{title} is {ours[name]!r} in Flax and {theirs[name]!r} in PyTorch."
-        return AttributeMismatch(name, f"{text} Pass {name}={wanted!r}.", name == "momentum")
+    Args:
+        agrees: Whether the layer gave PyTorch's output on the sample. None if it was not run.
+    """
+    torch, flax = match.source.config.attributes, match.target.config.attributes
 
-    def has(name: str, kind: Any) -> bool:
-        return isinstance(ours.get(name), kind) and isinstance(theirs.get(name), kind)
+    def mismatch(name: str, title: str, wanted: Any) -> AttributeMismatch:
+        text = f"{title} is {flax[name]!r} in Flax and {torch[name]!r} in PyTorch."
+        return AttributeMismatch(name, f"{text} Pass {name}={wanted!r}.")
 
-    # `RMSNorm` takes None for the precision of float32, which it computes in.
-    epsilon = 2**-23 if theirs.get("epsilon", 0) is None else theirs.get("epsilon")
-    is_known = isinstance(ours.get("epsilon"), float) and isinstance(epsilon, int | float)
-    if is_known and not math.isclose(ours["epsilon"], epsilon or 0, rel_tol=1e-2):
-        yield differs("epsilon", "epsilon", epsilon)
+    def both_have(name: str, cls: type) -> bool:
+        return isinstance(flax.get(name), cls) and isinstance(torch.get(name), cls)
+
+    epsilon = _FLOAT32_EPSILON if torch.get("epsilon", 0) is None else torch.get("epsilon")
+    is_known = isinstance(flax.get("epsilon"), float) and isinstance(epsilon, int | float)
+    if is_known and not math.isclose(flax["epsilon"], epsilon or 0, rel_tol=1e-2):
+        yield mismatch("epsilon", "epsilon", epsilon)
     for name, title in (("num_heads", "the head count"), ("num_groups", "the group count")):
-        if has(name, int) and ours[name] != theirs[name]:
-            yield differs(name, title, theirs[name])
-    if has("momentum", float) and not math.isclose(ours["momentum"], 1 - theirs["momentum"]):
-        yield differs(
-            "momentum", "momentum, which counts the other way,", round(1 - theirs["momentum"], 12)
-        )
-    operation = match.source.facts.operation
-    if operation not in ("conv", "conv_transpose") or operation != match.target.facts.operation:
+        if both_have(name, int) and flax[name] != torch[name]:
+            yield mismatch(name, title, torch[name])
+    if both_have("momentum", float) and not math.isclose(flax["momentum"], 1 - torch["momentum"]):
+        title = "momentum, which should be 1 minus PyTorch's,"
+        yield mismatch("momentum", title, round(1 - torch["momentum"], 12))
+    operation = match.source.config.operation
+    if operation not in ("conv", "conv_transpose") or operation != match.target.config.operation:
         return
-    rank = len(theirs["kernel_size"])
+    rank = len(torch["kernel_size"])
     for name, title in (("strides", "the stride"), ("kernel_dilation", "the dilation")):
-        if not agrees and _each(ours.get(name), rank) != _each(theirs[name], rank):
-            yield differs(name, title, theirs[name])
-    yield from _padding(theirs, ours, operation == "conv_transpose", agrees)
+        if not agrees and _per_axis(flax.get(name), rank) != _per_axis(torch[name], rank):
+            yield mismatch(name, title, torch[name])
+    text = _padding_mismatch(torch, flax.get("padding"), operation == "conv_transpose", agrees)
+    if text:
+        yield AttributeMismatch("padding", text)
 
 
-def _each(value: Any, rank: int) -> tuple[Any, ...]:
+def _per_axis(value: Any, rank: int) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, tuple | list) else (value or 1,) * rank
 
 
-def _padding(
-    theirs: Any, ours: Any, transposed: bool, agrees: bool | None
-) -> Iterator[AttributeMismatch]:
-    rank, given = len(theirs["kernel_size"]), ours.get("padding")
-    reaches = [
-        d * (k - 1) for k, d in zip(theirs["kernel_size"], theirs["kernel_dilation"], strict=True)
-    ]
-    centred, none = tuple((reach // 2, reach - reach // 2) for reach in reaches), ((0, 0),) * rank
-    if isinstance(theirs["padding"], str):
-        wanted = centred if theirs["padding"] == "same" else none
-    elif transposed:
-        sides = zip(reaches, theirs["padding"], theirs["output_padding"], strict=True)
-        wanted = tuple((reach - pad, reach - pad + extra) for reach, pad, extra in sides)
-    else:
-        wanted = tuple((pad, pad) for pad in theirs["padding"])
-    start = f"padding is {given!r} in Flax and {theirs['padding']!r} in PyTorch"
-    if theirs["padding_mode"] != "zeros":
-        mode = _PADDING_MODES.get(theirs["padding_mode"])
-        if agrees is False and repr(given) != mode:
-            fix = f"Pass padding={mode}, or pad" if mode else "Pad"
-            text = f"{start}, in {theirs['padding_mode']} mode. {fix} the input with jnp.pad."
-            yield AttributeMismatch("padding", text)
-        return
-    has: Any = None
+def _padding_mismatch(
+    torch: _Settings, given: Any, transposed: bool, agrees: bool | None
+) -> str | None:
+    """Describes how Flax's `padding` argument, `given`, differs from PyTorch's, if it does."""
+    start = f"padding is {given!r} in Flax and {torch['padding']!r} in PyTorch"
+    if torch["padding_mode"] != "zeros":
+        mode = _PADDING_MODES.get(torch["padding_mode"])
+        if agrees is not False or repr(given) == mode:
+            return None
+        fix = f"Pass padding={mode}, or pad" if mode else "Pad"
+        return f"{start}, in {torch['padding_mode']} mode. {fix} the input with jnp.pad."
+    wanted = _wanted_padding(torch, transposed)
+    unpadded = _named_padding(torch, "valid")
+    actual: _Padding | None = None
     if isinstance(given, str):
-        # With a stride, what 'SAME' pads depends on the size of the input.
-        is_same, is_strided = given.upper() == "SAME", set(theirs["strides"]) != {1}
-        if not transposed:
-            has = (
-                none
-                if given.upper() == "VALID"
-                else centred
-                if is_same and not is_strided
-                else None
-            )
-        is_latent = not transposed and is_same and wanted != none
+        # With a stride, how much 'SAME' pads depends on the size of the input.
+        name, is_strided = given.lower(), set(torch["strides"]) != {1}
+        if not transposed and (name == "valid" or (name == "same" and not is_strided)):
+            actual = _named_padding(torch, name)
+        may_differ_unseen = not transposed and name == "same" and wanted != unpadded
     else:
-        pads = given if isinstance(given, tuple | list) else (given,) * rank
-        has = tuple(tuple(pad) if isinstance(pad, tuple | list) else (pad, pad) for pad in pads)
-        is_latent = agrees is None and has != none
-    if has != wanted and (agrees is False or is_latent):
-        luck = ", which agree only at some sizes of input" if agrees else ""
-        yield AttributeMismatch("padding", f"{start}{luck}. Pass padding={wanted}.")
+        pads = given if isinstance(given, tuple | list) else (given,) * len(wanted)
+        actual = tuple(tuple(pad) if isinstance(pad, tuple | list) else (pad, pad) for pad in pads)
+        may_differ_unseen = agrees is None and actual != unpadded
+    if actual == wanted or not (agrees is False or may_differ_unseen):
+        return None
+    caveat = ", which agree only at some sizes of input" if agrees else ""
+    return f"{start}{caveat}. Pass padding={wanted}."
+
+
+def _reaches(torch: _Settings) -> list[int]:
+    """Returns the distance from the first element of the window to the last, on each axis."""
+    sizes = zip(torch["kernel_size"], torch["kernel_dilation"], strict=True)
+    return [dilation * (size - 1) for size, dilation in sizes]
+
+
+def _named_padding(torch: _Settings, name: str) -> _Padding:
+    """Returns the pairs that "same" or "valid" stands for at a stride of 1."""
+    return tuple((r // 2, r - r // 2) if name == "same" else (0, 0) for r in _reaches(torch))
+
+
+def _wanted_padding(torch: _Settings, transposed: bool) -> _Padding:
+    """Returns the pairs that make a Flax convolution pad as the PyTorch one does."""
+    if isinstance(torch["padding"], str):
+        return _named_padding(torch, torch["padding"])
+    if not transposed:
+        return tuple((pad, pad) for pad in torch["padding"])
+    sides = zip(_reaches(torch), torch["padding"], torch["output_padding"], strict=True)
+    return tuple((reach - pad, reach - pad + extra) for reach, pad, extra in sides)

@@ -1,4 +1,4 @@
-"""The caller's `layouts`, together with `rename` and `skip`."""
+"""Parses the `layouts` argument of `from_torch`, which joins `rename` and `skip`."""
 
 import dataclasses
 import re
@@ -8,6 +8,7 @@ from jaxckpt._errors import CheckpointError, choices
 from jaxckpt._loading.rules import NameRules, component_regex, leaf_spellings, matches_any
 from jaxckpt._models.weights import WeightLeaf
 
+# Each layout, with a regex for its arguments.
 _LAYOUTS = {
     "linear": "",
     "in_out": "",
@@ -23,6 +24,12 @@ _LAYOUTS = {
 
 @dataclasses.dataclass(frozen=True)
 class ConversionRules(NameRules):
+    """The name rules, with the entries of `layouts`.
+
+    Attributes:
+        layouts: For each entry: a regex for its layers, the layout's name, and the text after ":".
+    """
+
     layouts: list[tuple[re.Pattern[str], str, str]]
 
     @staticmethod
@@ -37,11 +44,11 @@ class ConversionRules(NameRules):
         return ConversionRules(rules.renames, rules.skips, parsed)
 
     def layouts_for(self, *names: str) -> dict[str, str]:
-        """Returns each kind of layout that is given for a layer, with its arguments."""
+        """Returns the layouts given for a layer with any of these names, with their arguments."""
         return {kind: rest for pattern, kind, rest in self.layouts if matches_any(pattern, names)}
 
     def check_layouts(self, tensors: Iterable[str], leaves: Iterable[WeightLeaf]) -> None:
-        """Refuses an entry that matches nothing, since a typo there would change values."""
+        """Raises if an entry matches no layer, since a typo in it could give wrong weights."""
         names = [spelling for name in tensors for spelling in (name, self.renamed(name))]
         names += [name.removesuffix("_weight") for name in names]
         names += [spelling for leaf in leaves for spelling in leaf_spellings(leaf)]

@@ -1,56 +1,51 @@
-"""Groups the target's leaves into layers."""
+"""The layers of the JAX model."""
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
-from typing import Literal
+from collections.abc import Iterable, Iterator
 
-from jaxckpt._models.layers import LayerConfig
+from jaxckpt._models.layers import LayerConfig, LeavesByModule
 from jaxckpt._models.model import Place, Shape
-from jaxckpt._models.weights import WeightLeaf
+from jaxckpt._models.weights import ALL_CONVENTIONS, WeightLeaf
 from jaxckpt._tree.nodes import type_name
-from jaxckpt.convert._layers.source import ROLES, layer_kind
+from jaxckpt.convert._layers.roles import ROLES, WEIGHT_KINDS, kind_from_shapes
 
-# The children of each recurrent cell, and the role of each: input or hidden, then its gate.
-_LSTM = {f"{side}{gate}": f"{side}{gate}" for side in "ih" for gate in "ifgo"}
-_CELLS = (
-    _LSTM,
-    {"if_" if name == "if" else name: role for name, role in _LSTM.items()},
-    {f"{side}{gate}": f"{side}{gate}" for side in "ih" for gate in "rzn"},
-    {"i": "i", "h": "h"},
-    {"dense_i": "i", "dense_h": "h"},
-)
-_HAIKU_RNN = {"linear": "i", "linear_1": "h"}
-_HAIKU_GRU = {"w_i", "w_h", "b"}
-_HAIKU_AVERAGES = {"mean_ema": "mean", "var_ema": "var"}
+_ROLES_OF_KIND = {"kernel": ("weight", "bias"), "embedding": ("weight",)}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TargetLayer:
-    """Leaves that act together.
+    """The leaves of one JAX layer.
 
     Attributes:
-        place: The path of the module that holds them.
-        kind: A `"bare"` layer is any one leaf, in the role of a weight.
-        leaves: The leaf in each role.
+        place: The path of the module that holds the leaves.
+        kind: "kernel", "embedding", "norm", the name of another `LayerKind`, or "bare" for a single
+            leaf that belongs to no known layer. A bare leaf has the role "weight".
+        leaves: The leaf in each role. A role such as "mean:counter" is for a leaf that accompanies
+            the leaf in the role before the colon.
     """
 
     place: Place
-    kind: Literal["kernel", "embedding", "norm", "recurrent", "bare"]
+    kind: str
     leaves: dict[str, WeightLeaf]
-    facts: LayerConfig
+    config: LayerConfig = dataclasses.field(default_factory=LayerConfig)
+
+    @staticmethod
+    def bare(leaf: WeightLeaf) -> "TargetLayer":
+        return TargetLayer(leaf.parts[:-1], "bare", {"weight": leaf})
 
     @property
-    def first(self) -> WeightLeaf:
+    def main_leaf(self) -> WeightLeaf:
         return self.leaves.get("weight") or next(iter(self.leaves.values()))
 
     @property
     def parts(self) -> Place:
-        return self.first.parts if self.kind == "bare" else self.place
+        """The components of the name to match."""
+        return self.main_leaf.parts if self.kind == "bare" else self.place
 
     @property
     def name(self) -> str:
-        return ("/".join(self.parts) or "(root)") + "".join(f"[{i}]" for i in self.first.index)
+        return ("/".join(self.parts) or "(root)") + "".join(f"[{i}]" for i in self.main_leaf.index)
 
     def shape(self, role: str = "weight") -> Shape:
         return self.leaves[role].shape
@@ -59,105 +54,43 @@ class TargetLayer:
         return math.prod(self.shape(role))
 
     def summary(self) -> str:
-        return type_name(dataclasses.replace(self.first.node, shape=self.first.shape))
+        return type_name(dataclasses.replace(self.main_leaf.node, shape=self.main_leaf.shape))
 
-    def singles(self) -> list["TargetLayer"]:
-        """Returns each of its leaves as a bare layer."""
-        return [_bare(leaf) for leaf in dict.fromkeys([self.first, *self.leaves.values()])]
-
-
-def _bare(leaf: WeightLeaf) -> TargetLayer:
-    return TargetLayer(leaf.parts[:-1], "bare", {"weight": leaf}, LayerConfig())
+    def as_bare_layers(self) -> list["TargetLayer"]:
+        """Returns a bare layer for each leaf, the main leaf first."""
+        return [*map(TargetLayer.bare, dict.fromkeys([self.main_leaf, *self.leaves.values()]))]
 
 
-def target_layers(
-    leaves: Iterable[WeightLeaf], facts: Mapping[Place, LayerConfig], *, cells: bool
-) -> list[TargetLayer]:
-    """Returns the layers that `leaves` make up. Only with `cells` are recurrent ones looked for."""
-    stacks: dict[tuple[int, ...], dict[Place, dict[str, WeightLeaf]]] = {}
+def target_modules(leaves: Iterable[WeightLeaf]) -> list[LeavesByModule]:
+    """Groups leaves by module. Each slice of a stack of layers gets a grouping of its own."""
+    by_slice: dict[tuple[int, ...], LeavesByModule] = {}
     for leaf in leaves:
-        modules = stacks.setdefault(leaf.index, {})
-        group = modules.setdefault(leaf.parts[:-1], {})
-        # Two collections may use one name.
+        group = by_slice.setdefault(leaf.index, {}).setdefault(leaf.parts[:-1], {})
+        # Two collections may use the same name.
         group[leaf.name if leaf.parts[-1] in group else leaf.parts[-1]] = leaf
-    layers = []
-    for modules in stacks.values():
-        _gather_helpers(modules)
-        if cells:
-            layers += _take_cells(modules)
-        for place, group in modules.items():
-            own = facts.get(place, LayerConfig()).within(facts.get(place[:-1]) if place else None)
-            layers += _take_standard(place, group, own)
-            layers += map(_bare, group.values())
-    return layers
+    for modules in by_slice.values():
+        for library in ALL_CONVENTIONS:
+            library.regroup(modules)
+    return list(by_slice.values())
 
 
-def _gather_helpers(modules: dict[Place, dict[str, WeightLeaf]]) -> None:
-    """Moves Haiku's moving averages, and the scale of a `WeightNorm`, to the layer they serve."""
-    for place, group in list(modules.items()):
-        if place and place[-1] in _HAIKU_AVERAGES and "average" in group:
-            role, home = _HAIKU_AVERAGES[place[-1]], modules.setdefault(place[:-1], {})
-            home[role] = group.pop("average")
-            home.update({f"{role}:{name}": group.pop(name) for name in list(group)})
-        for name, homes in _wrapped_layers(place).items():
-            for wrapped in (modules.get(home, {}) for home in homes):
-                if name in group and "kernel" in wrapped:
-                    wrapped["weight:gain"] = group.pop(name)
-
-
-def _wrapped_layers(place: Place) -> dict[str, list[Place]]:
-    if place[-1:] == ("scales",):
-        return {str(("kernel",)): [(*place[:-1], "layer_instance")]}
-    # Linen's is `<wrapper>/<layer>/kernel/scale`, with the layer in the wrapper or beside it.
-    if len(place) >= 2 and place[-1] == "kernel":
-        return {"scale": [place[:-1], (*place[:-3], place[-2])]}
-    return {}
-
-
-def _take_cells(modules: dict[Place, dict[str, WeightLeaf]]) -> list[TargetLayer]:
-    children: dict[Place, set[str]] = {}
-    cells = []
-    for place, group in modules.items():
-        if place and group:
-            children.setdefault(place[:-1], set()).add(place[-1])
-        if group.keys() == _HAIKU_GRU:
-            cells.append(TargetLayer(place, "recurrent", dict(group), LayerConfig()))
-            group.clear()
-    for place, names in children.items():
-        is_rnn = bool(place) and "rnn" in place[-1].lower()
-        for roles in (*_CELLS, *[_HAIKU_RNN] * is_rnn):
-            if names == roles.keys():
-                leaves = {
-                    f"{role}:{ROLES[last]}": modules[*place, name].pop(last)
-                    for name, role in roles.items()
-                    for last in sorted(modules[*place, name], reverse=True)
-                    if last in ROLES
-                }
-                cells += [TargetLayer(place, "recurrent", leaves, LayerConfig())] * bool(leaves)
-    return cells
-
-
-def _take_standard(
-    place: Place, group: dict[str, WeightLeaf], facts: LayerConfig
-) -> list[TargetLayer]:
+def take_standard_layers(
+    place: Place, ungrouped: dict[str, WeightLeaf], config: LayerConfig
+) -> Iterator[TargetLayer]:
+    """Yields the standard layer that the names show, and a bare layer for each other leaf."""
     names: dict[str, str] = {}
-    for name in sorted(group, key=lambda name: -len(group[name].shape)):
+    for name in sorted(ungrouped, key=lambda name: -len(ungrouped[name].shape)):
         if name in ROLES or ":" in name:
             names.setdefault(ROLES.get(name, name), name)
-    found = layer_kind({role: group[name].shape for role, name in names.items()})
-    if found is None:
-        return []
-    kinds: dict[str, Literal["kernel", "embedding", "norm"]] = {
-        "embedding": "embedding",
-        "embeddings": "embedding",
-        "scale": "norm",
-        "gamma": "norm",
-    }
-    kind = kinds.get(names.get("weight", ""), found)
-    wanted = {"kernel": ("weight", "bias"), "embedding": ("weight",)}.get(kind)
-    leaves = {
-        role: group.pop(name)
-        for role, name in names.items()
-        if wanted is None or role.partition(":")[0] in wanted
-    }
-    return [TargetLayer(place, kind, leaves, facts)]
+    kind = kind_from_shapes({role: ungrouped[name].shape for role, name in names.items()})
+    if kind is not None:
+        # A name such as `scale` settles the kind. A kernel's name does not: norms use `weight` too.
+        named_kind = WEIGHT_KINDS.get(names.get("weight", ""), "kernel")
+        kind = kind if named_kind == "kernel" else named_kind
+        leaves = {
+            role: ungrouped.pop(name)
+            for role, name in names.items()
+            if kind not in _ROLES_OF_KIND or role.partition(":")[0] in _ROLES_OF_KIND[kind]
+        }
+        yield TargetLayer(place, kind, leaves, config)
+    yield from map(TargetLayer.bare, ungrouped.values())

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 from typing import Any
 
 from jaxckpt._errors import CheckpointError, CorruptError
@@ -12,18 +11,27 @@ from jaxckpt._tree.constants import decode_constant, encode_constant
 from jaxckpt._tree.dtypes import checked_shape, dtype_from_name
 from jaxckpt._tree.nodes import path_name
 from jaxckpt.convert._plan.plan import Plan, Recipe, TensorSpec
+from jaxckpt.convert._sources.target import TARGET_FORMS
 from jaxckpt.convert._transforms.parts import Part
-from jaxckpt.convert._transforms.views import Transforms, shape_after
+from jaxckpt.convert._transforms.views import (
+    Transforms,
+    size_after,
+    transform_from_json,
+    transform_to_json,
+)
+from jaxckpt.convert._transforms.weight_norm import FoldedWeights
 
 _FORMAT, _VERSION = "jaxckpt-mapping", 1
-_FORMS = ("variables", "nnx", "pair", "tree")
 
 
 def plan_to_json(plan: Plan) -> str:
     """Returns JSON with a line for each leaf and each tensor."""
     leaves = [
         _fields(recipe)
-        | {"path": [*map(encode_constant, recipe.path)], "parts": [*map(_fields, recipe.parts)]}
+        | {
+            "path": [*map(encode_constant, recipe.path)],
+            "parts": [*map(_part_fields, recipe.parts)],
+        }
         for recipe in plan.recipes.values()
     ]
     body = {
@@ -31,7 +39,7 @@ def plan_to_json(plan: Plan) -> str:
         "leaves": leaves,
         "tensors": [{"name": name, **_fields(spec)} for name, spec in plan.tensors.items()],
         "folded": plan.folded,
-        "zeros": [*map(_fields, plan.zeros)],
+        "zeros": [*map(_part_fields, plan.zeros)],
         "kept": plan.kept,
         "parameters": plan.parameters,
         "ordered": plan.ordered,
@@ -52,6 +60,7 @@ def plan_to_json(plan: Plan) -> str:
 
 
 def _fields(value: Any) -> dict[str, Any]:
+    """Returns the fields of a dataclass that differ from their defaults."""
     return {
         field.name: getattr(value, field.name)
         for field in dataclasses.fields(value)
@@ -59,33 +68,44 @@ def _fields(value: Any) -> dict[str, Any]:
     }
 
 
+def _part_fields(part: Part) -> dict[str, Any]:
+    return {
+        key: [*map(transform_to_json, value)] if key in ("take", "into") else value
+        for key, value in _fields(part).items()
+    }
+
+
 def _checksum(body: dict[str, Any]) -> str:
-    # Of the values, so that an editor's line ends and indents do not count.
+    # It covers the parsed values, so that an editor may change line endings and indentation.
     return digest(json.dumps(body, sort_keys=True).encode())
 
 
 def is_mapping(start: bytes) -> bool:
+    """Whether a file that starts with these bytes is a mapping."""
     return _FORMAT.encode() in start
 
 
 def plan_from_json(text: str | bytes, where: str) -> Plan:
+    """Parses and checks a mapping. `where` names the text in errors."""
     check_header_size(where, len(text))
     with parsing(where, "mapping"):
         body = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
         if not isinstance(body, dict) or body.pop("format", None) != _FORMAT:
             raise ValueError("Conversion.to_json did not write it")
         if body.pop("version") != _VERSION:
-            raise CheckpointError(f"{where} is in a newer format than this. Upgrade jaxckpt.")
+            raise CheckpointError(
+                f"{where} is in a newer format than this version reads. Upgrade jaxckpt."
+            )
         if body.pop("xxh3", None) not in (None, _checksum(body)):
             raise CorruptError(
                 f'{where} fails its checksum. If you have edited it, remove its "xxh3" entry.'
             )
         recipes = [_recipe(**entry) for entry in body["leaves"]]
         plan = Plan(
-            _FORMS[_FORMS.index(body["form"])],
+            TARGET_FORMS[TARGET_FORMS.index(body["form"])],
             {path_name(recipe.path): recipe for recipe in recipes},
             dict(_spec(**entry) for entry in body["tensors"]),
-            {name: (gain, direction) for name, (gain, direction) in body["folded"].items()},
+            FoldedWeights.from_json(body["folded"]),
             tuple(_part(**entry) for entry in body["zeros"]),
             tuple(body["kept"]),
             tuple(body["parameters"]),
@@ -114,21 +134,21 @@ def _part(take: Any = (), into: Any = (), **rest: Any) -> Part:
 
 
 def _steps(steps: Any) -> Transforms:
-    return tuple((name, tuple(arguments)) for name, arguments in steps)
+    return tuple(transform_from_json(name, arguments) for name, arguments in steps)
 
 
 def _check(plan: Plan) -> None:
-    others = [spec.tied_to for spec in plan.tensors.values() if spec.tied_to]
-    if unknown := {*plan.used(), *plan.parameters, *others} - plan.tensors.keys():
+    """Raises `ValueError` if the parts of a parsed plan contradict each other."""
+    tied = [spec.tied_to for spec in plan.tensors.values() if spec.tied_to]
+    unknown = {*plan.used(), *plan.parameters, *tied} - plan.tensors.keys()
+    if unknown:
         raise ValueError(f"it refers to {min(unknown)}, which is not among its tensors")
     for name, recipe in plan.recipes.items():
-        filled = 0
         for part in recipe.parts:
-            size = math.prod(shape_after(recipe.shape, part.into))
-            filled += 0 if part.mode == "add" else size
-            if part.tensor is None:
-                continue
-            if size != math.prod(shape_after(plan.shape_of(part.tensor), part.take)):
+            size = size_after(recipe.shape, part.into)
+            if part.tensor is not None and size != size_after(
+                plan.shape_of(part.tensor), part.take
+            ):
                 raise ValueError(f"{part.tensor} does not fit its place in {name}")
-        if filled != math.prod(recipe.shape):
+        if not recipe.is_complete():
             raise ValueError(f"the parts of {name} do not fill it")

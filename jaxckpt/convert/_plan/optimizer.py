@@ -1,4 +1,4 @@
-"""The state of PyTorch's Adam, AdamW and SGD as optax's."""
+"""Converts the state of PyTorch's Adam, AdamW and SGD to an optax state."""
 
 import dataclasses
 import os
@@ -10,9 +10,9 @@ import numpy as np
 
 from jaxckpt._checkpoint.functions import load
 from jaxckpt._errors import CheckpointError, ConversionError, some, warn
-from jaxckpt._models.nnx import is_a as is_nnx
+from jaxckpt._models import nnx
 from jaxckpt._models.pytorch import is_torch, to_numpy
-from jaxckpt._models.weights import arrays_of, replaced
+from jaxckpt._models.weights import arrays_of, conventions_of, replaced
 from jaxckpt._tree.assemble import assemble
 from jaxckpt._tree.dtypes import HostArray
 from jaxckpt._tree.flatten import flatten
@@ -21,13 +21,14 @@ from jaxckpt.convert._plan.applying import to_leaves
 from jaxckpt.convert._plan.optimizer_names import parameter_names
 from jaxckpt.convert._plan.plan import Plan
 
+# The optax field for each moment, with PyTorch's key for it.
 _MOMENTS = {"mu": "exp_avg", "nu": "exp_avg_sq", "trace": "momentum_buffer"}
 _STATES = {"ScaleByAdamState": {"count", "mu", "nu"}, "TraceState": {"trace"}}
-_NOT_CARRIED = ("amsgrad", "dampening", "maximize")
-# Other optimizers use the same names for other quantities.
-_OTHER_OPTIMIZERS = ("alpha", "momentum_decay", "rho", "lr_decay", "etas", "d")
-_SUMMED = "PyTorch moves two biases where these are their sum, so they now learn at half the rate"
-_UNEVEN = "optax keeps one count of steps, so it takes the highest of PyTorch's"
+_UNSUPPORTED_OPTIONS = ("amsgrad", "dampening", "maximize")
+# These options mark optimizers, such as NAdam, whose state has Adam's keys with other meanings.
+_OTHER_OPTIMIZERS_OPTIONS = ("alpha", "momentum_decay", "rho", "lr_decay", "etas", "d")
+_SUMMED = "Each of these is the sum of two PyTorch biases, so it now learns at half the rate"
+_UNEVEN = "optax keeps a single step count, so it takes the highest of PyTorch's step counts"
 _UNTIED = "These are tied in PyTorch but not in Flax, so they will drift apart"
 
 
@@ -38,17 +39,17 @@ def convert_optimizer_state(
     like: Any,
     names: Sequence[str] | None,
 ) -> Any:
-    if is_nnx(like, "Optimizer"):
-        from flax import nnx
-
-        graph, state = nnx.split(like)
-        return nnx.merge(graph, convert_optimizer_state(plan, parameters, source, state, names))
+    """Implements `Conversion.optimizer_state`. `parameters` are the converted module's, by name."""
+    if nnx.is_a(like, "Optimizer"):
+        return nnx.map_state(
+            like, lambda state: convert_optimizer_state(plan, parameters, source, state, names)
+        )
     if names is None and is_torch(source, "optim.Optimizer"):
         known = {id(reference()): name for name, reference in parameters.items()}
         live = [id(p) for group in source.param_groups for p in group["params"]]
         names = [known[p] for p in live] if known.keys() >= set(live) else None
     saved = _state_dict(source)
-    _check_kind(saved)
+    _check_supported(saved)
     state = {int(position): entry for position, entry in saved["state"].items()}
     by_name = {
         name: {key: _values(value) for key, value in state[position].items() if value is not None}
@@ -56,13 +57,14 @@ def convert_optimizer_state(
         if position in state
     }
     root = flatten(like, "The optax state")
-    filler = _Filler(plan, by_name)
+    filler = _OptaxFiller(plan, by_name)
     nodes = filler.fill(root)
-    filler.check()
+    filler.finish()
     return assemble(replaced(root, nodes), {})
 
 
 def _state_dict(source: Any) -> Mapping[str, Any]:
+    """Finds the one optimizer state dict in an optimizer, a file or a checkpoint."""
     if is_torch(source, "optim.Optimizer"):
         source = source.state_dict()
     elif isinstance(source, str | os.PathLike):
@@ -85,32 +87,33 @@ def _values(value: Any) -> HostArray:
     return to_numpy(value) if is_torch(value, "Tensor") else np.asarray(value)
 
 
-def _check_kind(saved: Mapping[str, Any]) -> None:
+def _check_supported(saved: Mapping[str, Any]) -> None:
     for group in saved["param_groups"]:
-        for option in _NOT_CARRIED:
+        for option in _UNSUPPORTED_OPTIONS:
             if group.get(option):
-                raise ConversionError(f"The optimizer uses {option}, which does not carry over.")
+                raise ConversionError(f"The optimizer uses {option}, which is not supported.")
     held = {key for entry in saved["state"].values() for key in entry}
     options = {key for group in saved["param_groups"] for key in group}
-    if held - {"step", *_MOMENTS.values()} or options.intersection(_OTHER_OPTIMIZERS):
+    if held - {"step", *_MOMENTS.values()} or options.intersection(_OTHER_OPTIMIZERS_OPTIONS):
         raise ConversionError(
             f"Only Adam, AdamW and SGD convert. This optimizer's state holds {some(sorted(held))}."
         )
 
 
 @dataclasses.dataclass
-class _Filler:
-    """Fills an optax state, and collects what the caller should be warned of.
+class _OptaxFiller:
+    """Fills an optax state, and collects warnings for the caller.
 
     Attributes:
-        state: For each parameter, PyTorch's entries.
-        filled: The keys of those that have found a place.
+        state: PyTorch's state for each parameter, by the parameter's name.
+        filled: The keys of PyTorch's state, such as "exp_avg", that the optax state has taken.
+        warnings: The text of each warning, with the names that it applies to.
     """
 
     plan: Plan
     state: dict[str, dict[str, HostArray]]
     filled: set[str] = dataclasses.field(default_factory=set)
-    doubts: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    warnings: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name, spec in self.plan.tensors.items():
@@ -118,20 +121,21 @@ class _Filler:
                 if first and second in self.state:
                     self.state.setdefault(first, self.state[second])
         self._steps = {int(entry["step"]) for entry in self.state.values() if "step" in entry}
-        # An optimizer may have been given the parameters alone, or all the variables.
-        self._leaves = {
+        # The optimizer may have been initialised with the parameters alone, or with all variables.
+        self._leaf_names = {
             path_name(path): name
             for start in (1, 0)
             for name, recipe in self.plan.recipes.items()
             if (path := recipe.path[start:])
-            and (not start or self.plan.form in ("variables", "pair"))
+            and (not start or conventions_of(self.plan.form).has_collections)
             if recipe.trainable or not start
         }
 
     def fill(self, node: Node, is_root: bool = True) -> dict[Array, Node]:
+        """Returns the new value of each moment and step count under `node`."""
         if not isinstance(node, Branch):
             return {}
-        # NNX keeps no classes, so there the fields must tell.
+        # An NNX state has dicts in place of optax's classes, so go by the fields.
         has_moments = node.children.keys() in _STATES.values()
         name = (node.details or {}).get("name") if node.kind == "namedtuple" else None
         if name and name not in _STATES and node.children.keys() & _MOMENTS.keys():
@@ -149,7 +153,7 @@ class _Filler:
 
     def _count(self, node: Node) -> dict[Array, Node]:
         if not self._steps:
-            self.doubts["PyTorch's SGD counts no steps, so any schedule starts over"] = []
+            self.warnings["PyTorch's SGD does not count steps, so any schedule restarts"] = []
             return {}
         return {
             array: Constant(
@@ -159,6 +163,7 @@ class _Filler:
         }
 
     def _moment(self, key: str, tree: Node) -> dict[Array, Node]:
+        """Converts PyTorch's moment `key` for each leaf of `tree`, just as the weights were."""
         if not any(key in entry for entry in self.state.values()):
             held = sorted({key for entry in self.state.values() for key in entry}) or ["nothing"]
             raise ConversionError(
@@ -167,7 +172,7 @@ class _Filler:
             )
         templates, recipes = {}, {}
         for path, array, _ in arrays_of(tree):
-            name = self._leaves.get(path_name(path))
+            name = self._leaf_names.get(path_name(path))
             if name is None:
                 if not any(kept.endswith(path_name(path)) for kept in self.plan.kept):
                     raise ConversionError(
@@ -179,14 +184,15 @@ class _Filler:
                 raise ConversionError(
                     f"The optax state has another shape than the model at {name}."
                 )
-            if folded := [tensor for tensor in recipe.tensors() if tensor in self.plan.folded]:
+            folded = [tensor for tensor in recipe.tensors() if tensor in self.plan.folded]
+            if folded:
                 raise ConversionError(
-                    f"{folded[0]} was folded from weight_norm's two tensors, whose moments cannot "
-                    "be. Use Flax's WeightNorm in the target."
+                    f"{folded[0]} was folded from weight_norm's two tensors, and their moments "
+                    "cannot be folded. Use Flax's WeightNorm in the target."
                 )
             added = [part for part in recipe.parts if part.mode == "add"]
             if added:
-                self.doubts.setdefault(_SUMMED, []).append(name)
+                self.warnings.setdefault(_SUMMED, []).append(name)
             parts = [dataclasses.replace(p, offset=0) for p in recipe.parts if p not in added]
             templates[name], recipes[name] = array, dataclasses.replace(recipe, parts=tuple(parts))
             self.filled.add(key)
@@ -200,18 +206,19 @@ class _Filler:
         values = to_leaves(plan, read, templates, borrowed=True)
         return {templates[name]: Constant(value) for name, value in values.items()}
 
-    def check(self) -> None:
+    def finish(self) -> None:
+        """Raises if some of PyTorch's state was not used, and then issues the warnings."""
         held = {key for entry in self.state.values() for key in entry} - {"step"}
-        if lost := sorted(held - self.filled):
+        lost = sorted(held - self.filled)
+        if lost:
             raise ConversionError(
                 f"The optax state has no place for {some(lost)}. Is it the same optimizer?"
             )
         if len(self._steps) > 1:
-            self.doubts[_UNEVEN] = [str(steps) for steps in sorted(self._steps)]
+            self.warnings[_UNEVEN] = [str(steps) for steps in sorted(self._steps)]
         used = self.plan.used()
-        if untied := [
-            name for name, spec in self.plan.tensors.items() if spec.tied_to and name in used
-        ]:
-            self.doubts[_UNTIED] = untied
-        for doubt, names in self.doubts.items():
-            warn(f"{doubt}: {some([*dict.fromkeys(names)])}." if names else f"{doubt}.")
+        untied = [name for name, spec in self.plan.tensors.items() if spec.tied_to and name in used]
+        if untied:
+            self.warnings[_UNTIED] = untied
+        for warning, names in self.warnings.items():
+            warn(f"{warning}: {some([*dict.fromkeys(names)])}." if names else f"{warning}.")

@@ -1,18 +1,19 @@
-"""The mapping between tensors and leaves, as data."""
+"""The mapping between tensors and leaves, as data. docs/format.md describes its JSON form."""
 
 import dataclasses
 import math
 from typing import Any
 
-from jaxckpt._models.model import Shape
+from jaxckpt._models.model import Form, Shape
 from jaxckpt._tree.nodes import Path
 from jaxckpt.convert._transforms.parts import Part
-from jaxckpt.convert._transforms.views import shape_after
+from jaxckpt.convert._transforms.views import size_after
+from jaxckpt.convert._transforms.weight_norm import FoldedWeights
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """How one leaf is made."""
+    """One leaf of the target, and the parts of tensors that fill it."""
 
     path: Path
     shape: Shape
@@ -23,15 +24,20 @@ class Recipe:
     def tensors(self) -> list[str]:
         return list(dict.fromkeys(part.tensor for part in self.parts if part.tensor is not None))
 
+    def is_complete(self) -> bool:
+        """Whether the parts have as many elements as the leaf."""
+        sizes = [size_after(self.shape, part.into) for part in self.parts if part.mode != "add"]
+        return sum(sizes) == math.prod(self.shape)
+
 
 @dataclasses.dataclass(frozen=True)
 class TensorSpec:
     """A tensor of the source.
 
     Attributes:
-        torch_name: What the module's `state_dict()` calls it, if that has a wrapper's prefix.
+        torch_name: Its name in the module's `state_dict()`, if that has a wrapper's prefix.
         tied_to: Another name of the same tensor.
-        constant: For one that is no weight, what `to_torch` needs to make it again.
+        constant: If it is not a weight, what `to_torch` needs to make it again.
     """
 
     shape: Shape
@@ -43,43 +49,40 @@ class TensorSpec:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """The whole mapping.
+    """Everything needed to convert weights in either direction, without the weights.
 
     Attributes:
-        form: That of the target.
-        tensors: Every tensor of the source, used or not, in its order.
-        folded: For a weight under `weight_norm`, the names of its gain and its direction.
-        zeros: Elements that the target has no place for, which must be zero.
-        kept: The target's leaves that keep their values.
-        parameters: The trainable tensors, which an optimizer knows by position.
+        form: How the target holds its weights.
+        recipes: The leaves that are filled, by name.
+        tensors: Every tensor of the source, used or not, in the source's order.
+        folded: The weights that are computed from several stored tensors.
+        zeros: Elements of the source that the target has no place for, and that must be zero.
+        kept: The target's leaves that keep their own values.
+        parameters: The trainable tensors. A PyTorch optimizer refers to them by position.
         ordered: Whether `parameters` is known to be in the module's order.
     """
 
-    form: str
+    form: Form
     recipes: dict[str, Recipe]
     tensors: dict[str, TensorSpec]
-    folded: dict[str, tuple[str, str]]
+    folded: FoldedWeights
     zeros: tuple[Part, ...]
     kept: tuple[str, ...] = ()
     parameters: tuple[str, ...] = ()
     ordered: bool = False
 
-    def stored(self, name: str) -> tuple[str, ...]:
-        """Returns the tensors of the source that a part's tensor stands for."""
-        return self.folded.get(name, (name,))
-
-    def shape_of(self, name: str) -> Shape:
-        return self.tensors[self.stored(name)[-1]].shape
+    def shape_of(self, tensor: str) -> Shape:
+        return self.tensors[self.folded.shaped_like(tensor)].shape
 
     def used(self) -> dict[str, float]:
-        """Returns each tensor of the source that is used, and how much of it: 1 for all."""
+        """Returns the stored tensors that are used, each with the fraction of its elements used."""
         parts = [part for recipe in self.recipes.values() for part in recipe.parts]
-        taken: dict[str, int] = {}
+        sizes: dict[str, int] = {}
         for name, take in dict.fromkeys((part.tensor, part.take) for part in (*parts, *self.zeros)):
             if name is not None:
-                taken[name] = taken.get(name, 0) + math.prod(shape_after(self.shape_of(name), take))
-        return {
-            stored: size / whole if (whole := math.prod(self.shape_of(name))) else 1
-            for name, size in taken.items()
-            for stored in self.stored(name)
-        }
+                sizes[name] = sizes.get(name, 0) + size_after(self.shape_of(name), take)
+        fractions: dict[str, float] = {}
+        for name, size in sizes.items():
+            whole = math.prod(self.shape_of(name))
+            fractions |= dict.fromkeys(self.folded.stored(name), size / whole if whole else 1)
+        return fractions

@@ -21,15 +21,23 @@ _PART_OF_A_STATE_DICT = ("_extra_state", "_packed_params")
 
 
 def read_torch(source: PathLike, *, key: str | None = None) -> Mapping[str, HostArray]:
-    """Returns PyTorch weights by name, as NumPy arrays that are read when they are looked up.
-
-    It needs no torch, and runs none of the file's code. The prefixes that DataParallel and
-    `torch.compile` add are removed.
+    """Opens PyTorch weights as NumPy arrays, without torch and without running the file's code.
 
     Args:
         source: A PyTorch or safetensors file, a Hugging Face folder, or `hf://org/name`.
-        key: Where in the file the weights are, such as `"ema"` or `"state_dict.backbone"`. It is
-            needed only if the file has several sets.
+        key: Where the weights are in the file, such as `"ema"` or `"state_dict.backbone"`. It is
+            needed only if the file holds several sets of weights.
+
+    Returns:
+        A mapping from name to array, which reads a tensor from the file each time it is looked up.
+        The prefixes that `DataParallel` and `torch.compile` add are removed from the names.
+
+    Example:
+        >>> import torch
+        >>> torch.save({"epoch": 3, "model": torch.nn.Linear(4, 2).state_dict()}, "last.pt")
+        >>> weights = jaxckpt.read_torch("last.pt")
+        >>> list(weights), weights["weight"].shape
+        (['weight', 'bias'], (2, 4))
     """
     return with_source(
         source, lambda found: find_weights(found, key), ReadOptions(placeholders=True)
@@ -37,6 +45,7 @@ def read_torch(source: PathLike, *, key: str | None = None) -> Mapping[str, Host
 
 
 def find_weights(source: Source, key: str | None) -> LazyTensors:
+    """Returns the one state dict in `source`, or under its `key`. Raises if there are several."""
     if source.is_own_save:
         raise CheckpointError(f"{source.label} is a jaxckpt save. Read it with jaxckpt.load.")
     start = source.root if key is None else descend(source.root, key, source.label)
@@ -44,7 +53,7 @@ def find_weights(source: Source, key: str | None) -> LazyTensors:
     if not candidates:
         where = source.label if key is None else f"{key} in {source.label}"
         raise NotFoundError(
-            f"{where} holds no dict of tensors. jaxckpt.load gives all that it has."
+            f"{where} holds no dict of tensors. Use jaxckpt.load to read what it holds."
         )
     if len(candidates) > 1:
         rows = [
@@ -69,7 +78,11 @@ def _is_tensor(node: Node) -> bool:
 
 
 def _state_dicts(node: Node, path: Path) -> Iterator[tuple[Path, Branch]]:
-    """Yields each mapping that holds tensors by name, and no further such mapping."""
+    """Yields each mapping that holds tensors by name.
+
+    A mapping that also contains other sets of weights is a checkpoint and not a state dict, unless
+    its own tensors have dotted names. An optimizer's state is never yielded.
+    """
     if not isinstance(node, Branch) or {"state", "param_groups"} <= node.children.keys():
         return
     nested = [
@@ -83,16 +96,19 @@ def _state_dicts(node: Node, path: Path) -> Iterator[tuple[Path, Branch]]:
         key for key, child in node.children.items() if isinstance(key, str) and _is_tensor(child)
     ]
     dotted = any("." in key for key in own)
-    if own and (dotted or all(_is_side_matter(at[len(path) :]) for at, _ in nested)):
+    if own and (dotted or all(_is_named_as_non_weights(at[len(path) :]) for at, _ in nested)):
         yield path, node
 
 
-def _is_side_matter(path: Path) -> bool:
+def _is_named_as_non_weights(path: Path) -> bool:
     return any(_NOT_WEIGHTS.search(str(key)) for key in path)
 
 
 def _likeliest(candidates: dict[Path, Branch]) -> dict[Path, Branch]:
-    """Drops the sets that are only scalars, then those named for something else, if any is left."""
+    """Drops the sets that hold only scalars, and then those under keys such as "optimizer".
+
+    A step that would drop every set is left out.
+    """
     shaped = {
         path: branch
         for path, branch in candidates.items()
@@ -100,4 +116,6 @@ def _likeliest(candidates: dict[Path, Branch]) -> dict[Path, Branch]:
             _is_tensor(node) and getattr(node, "shape", True) for node in branch.children.values()
         )
     } or candidates
-    return {path: branch for path, branch in shaped.items() if not _is_side_matter(path)} or shaped
+    return {
+        path: branch for path, branch in shaped.items() if not _is_named_as_non_weights(path)
+    } or shaped

@@ -15,38 +15,47 @@ from jaxckpt._models.pytorch import import_torch, is_torch
 from jaxckpt._tree.dtypes import HostArray
 from jaxckpt._tree.nodes import Array
 from jaxckpt.convert._sources.state_dicts import find_weights, read_torch
+from jaxckpt.convert._transforms.weight_norm import FoldedWeights
 
 
 @dataclasses.dataclass
 class SourceTensors:
-    """Tensors that have not been read yet.
+    """The tensors of the source, whose values are read on demand.
 
     Attributes:
-        borrowed: Whether reading gives views of the caller's memory.
-        module: The `torch.nn.Module` that they belong to, if one was given. Only it gives the rest.
-        facts: Those of each submodule, by name.
+        label: How errors name the source.
+        nodes: The shape and dtype of each tensor, by name.
+        borrowed: Whether `read` returns views of the caller's memory.
+        module: The `torch.nn.Module`, if the source is one. The fields below are empty if not.
+        layer_configs: The settings of each submodule, by name.
         parameters: The trainable tensors, in the module's order.
-        torch_names: The names in the module's `state_dict()`, with any wrapper's prefix.
+        torch_names: Each tensor's name in `state_dict()`, which includes any wrapper's prefix.
     """
 
     label: str
     nodes: dict[str, Array]
     borrowed: bool
     module: Any = None
-    facts: dict[str, LayerConfig] = dataclasses.field(default_factory=dict)
+    layer_configs: dict[str, LayerConfig] = dataclasses.field(default_factory=dict)
     parameters: dict[str, "weakref.ref[Any]"] = dataclasses.field(default_factory=dict)
     torch_names: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def read(self, name: str) -> HostArray:
         return Source(self.label, self.nodes[name]).lookup()(self.nodes[name])
 
+    def folded(self) -> FoldedWeights:
+        return FoldedWeights.find(self.nodes)
+
     def identity(self, name: str) -> Hashable:
-        """Returns a value that is equal for the names of one tied tensor."""
+        """Returns a key that is equal for two names if they are tied to the same tensor."""
         origin = self.nodes[name].origin
         return origin if callable(origin) else id(origin)
 
     def is_ordered(self) -> bool:
-        """Whether the tensors are in the module's order. safetensors files are sorted instead."""
+        """Whether the tensors seem to be in the module's order, rather than sorted by name.
+
+        A module lists each weight before its bias. A safetensors file sorts `bias` first.
+        """
         if self.module is not None:
             return True
         names = list(self.nodes)
@@ -57,7 +66,7 @@ class SourceTensors:
         return all(follows) if follows else weights != sorted(weights)
 
     def tie(self, tied: Mapping[str, str]) -> None:
-        """Adds the names that a file leaves out because another holds the same tensor."""
+        """Adds each key of `tied` that is absent, as another name for the tensor it maps to."""
         for name, other in tied.items():
             if other not in self.nodes:
                 raise NotFoundError(f"{self.label} has no {other!r}. {choices(other, self.nodes)}")
@@ -65,11 +74,12 @@ class SourceTensors:
 
 
 def open_tensors(source: Any, key: str | None) -> SourceTensors:
+    """Opens the `source` and `key` arguments of `from_torch`."""
     if is_torch(source, "nn.Module"):
         try:
             return _of_module(source if key is None else source.get_submodule(key))
         except AttributeError as error:
-            raise NotFoundError(f"key={key!r} is no submodule: {error}.") from error
+            raise NotFoundError(f"key={key!r} does not name a submodule: {error}.") from error
     if isinstance(source, str | os.PathLike):
         label, nodes = unread(read_torch(source, key=key))  # type: ignore[arg-type]
         return SourceTensors(label, dict(nodes), borrowed=False)
@@ -91,15 +101,15 @@ def _of_module(module: Any) -> SourceTensors:
     torch_names = dict(zip(unwrapped(list(state)), state, strict=True))
     plain = Source.of({name: with_nodes(state[own]) for name, own in torch_names.items()}, label)
     _, nodes = unread(find_weights(plain, None))
-    stock: Any = {
+    standard: Any = {
         nn.Linear: "linear",
         nn.Embedding: "embedding",
         (nn.Conv1d, nn.Conv2d, nn.Conv3d): "conv",
         (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d): "conv_transpose",
     }
     tensors = SourceTensors(label, dict(nodes), True, module, torch_names=torch_names)
-    tensors.facts = {
-        name: LayerConfig.of(sub, stock) for name, sub in torch_submodules(tensors).items()
+    tensors.layer_configs = {
+        name: LayerConfig.of(sub, standard) for name, sub in torch_submodules(tensors).items()
     }
     names = {own: name for name, own in torch_names.items()}
     tensors.parameters = {
@@ -111,7 +121,7 @@ def _of_module(module: Any) -> SourceTensors:
 
 
 def torch_submodules(tensors: SourceTensors) -> dict[str, Any]:
-    """Returns the modules that tensors lie under, named as the tensors are."""
+    """Returns the modules that contain tensors, by their names without wrappers' prefixes."""
     modules = dict(tensors.module.named_modules(remove_duplicate=False))
     found: dict[str, Any] = {}
     for name, own in tensors.torch_names.items():

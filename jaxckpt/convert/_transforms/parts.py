@@ -11,19 +11,20 @@ from jaxckpt._models.model import Shape
 from jaxckpt._tree.dtypes import HostArray, aligned_empty
 from jaxckpt.convert._transforms.views import Transforms, shape_after, view, write
 
-Read = Callable[[str], HostArray]
+ReadTensor = Callable[[str], HostArray]
 
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """Some elements of a tensor, which are some elements of a leaf.
+    """A copy of some elements of a tensor into some elements of a leaf.
 
     Attributes:
-        tensor: Its name. With none, the leaf's elements are just `offset`.
-        take: The steps that pick them from the tensor.
-        into: The steps that pick them from the leaf.
-        mode: `"add"` adds them to an earlier part. `"copy"` marks a duplicate that training
-            changes apart from the original, and that does not go back to PyTorch.
+        tensor: The tensor's name. If it is None, the leaf's elements are set to `offset`.
+        take: The transforms that select the elements from the tensor.
+        into: The transforms that select their places in the leaf.
+        mode: `"set"` writes the elements, and `"add"` adds them to an earlier part. `"copy"` writes
+            a second copy, which training may change separately and which `to_torch` ignores.
+        offset: A number that is added to each element.
     """
 
     tensor: str | None
@@ -34,9 +35,9 @@ class Part:
 
 
 def compose(
-    name: str, shape: Shape, dtype: np.dtype[Any], parts: Sequence[Part], read: Read
+    name: str, shape: Shape, dtype: np.dtype[Any], parts: Sequence[Part], read: ReadTensor
 ) -> HostArray:
-    """Returns a leaf's values. They may be a view of what `read` gave."""
+    """Returns the values of the leaf `name`. They may be a view of an array that `read` gave."""
     first = parts[0]
     if len(parts) == 1 and first.tensor is not None and not first.into and not first.offset:
         return cast(view(read(first.tensor), first.take), dtype, name).reshape(shape)

@@ -1,40 +1,82 @@
-"""Rearrangements of an array, as data that can be followed in either direction."""
+"""Transforms that select or reorder an array's elements, and change none of them."""
 
-from typing import Literal, TypeAlias
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias, get_args
 
 import numpy as np
 
 from jaxckpt._models.model import Shape
 from jaxckpt._tree.dtypes import HostArray
 
-Transform: TypeAlias = tuple[Literal["reshape", "transpose", "flip", "slice"], tuple[int, ...]]
-"""A name and its arguments: a shape, an order of axes, some axes, or `(axis, start, stop)`."""
+
+@dataclasses.dataclass(frozen=True)
+class Reshape:
+    shape: Shape
+
+    def apply(self, array: HostArray) -> HostArray:
+        return array.reshape(self.shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class Transpose:
+    axes: tuple[int, ...]
+
+    def apply(self, array: HostArray) -> HostArray:
+        return array.transpose(self.axes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Flip:
+    axes: tuple[int, ...]
+
+    def apply(self, array: HostArray) -> HostArray:
+        return np.flip(array, self.axes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Slice:
+    axis: int
+    start: int
+    stop: int
+
+    def apply(self, array: HostArray) -> HostArray:
+        leading = [slice(None)] * range(array.ndim)[self.axis]
+        return array[(*leading, slice(self.start, self.stop))]
+
+
+Transform: TypeAlias = Reshape | Transpose | Flip | Slice
 Transforms: TypeAlias = tuple[Transform, ...]
 
+_BY_NAME: dict[str, Any] = {cls.__name__.lower(): cls for cls in get_args(Transform)}
 
-def view(array: HostArray, steps: Transforms) -> HostArray:
-    """Returns the elements that `steps` pick, with no copy where NumPy can avoid one."""
-    for name, arguments in steps:
-        match name:
-            case "reshape":
-                array = array.reshape(arguments)
-            case "transpose":
-                array = array.transpose(arguments)
-            case "flip":
-                array = np.flip(array, arguments)
-            case "slice":
-                axis, start, stop = arguments
-                array = array[(*[slice(None)] * range(array.ndim)[axis], slice(start, stop))]
-            case _:
-                raise ValueError(f"unknown step {name!r}")
+
+def transform_to_json(transform: Transform) -> tuple[str, Sequence[int]]:
+    """Returns the name and the arguments under which a mapping stores `transform`."""
+    fields = dataclasses.astuple(transform)
+    return type(transform).__name__.lower(), fields if isinstance(transform, Slice) else fields[0]
+
+
+def transform_from_json(name: str, arguments: Sequence[int]) -> Transform:
+    if name not in _BY_NAME:
+        raise ValueError(f"unknown step {name!r}")
+    return Slice(*arguments) if name == "slice" else _BY_NAME[name](tuple(arguments))
+
+
+def view(array: HostArray, transforms: Sequence[Transform]) -> HostArray:
+    """Applies `transforms` in order. The result is a view wherever NumPy can avoid a copy."""
+    for transform in transforms:
+        array = transform.apply(array)
     return array
 
 
-def write(array: HostArray, steps: Transforms, values: HostArray) -> None:
-    """Sets the elements that `steps` pick to `values`, both taken in C order."""
-    if steps:
-        inner = view(array, steps[:1])
-        write(inner, steps[1:], values)
+def write(array: HostArray, transforms: Sequence[Transform], values: HostArray) -> None:
+    """The inverse of `view`: sets the elements that `transforms` select to `values`, in C order."""
+    if transforms:
+        inner = transforms[0].apply(array)
+        write(inner, transforms[1:], values)
+        # A reshape of a non-contiguous array makes a copy.
         if not np.may_share_memory(inner, array):
             array[...] = inner.reshape(array.shape)
     elif array.flags.c_contiguous:
@@ -43,21 +85,27 @@ def write(array: HostArray, steps: Transforms, values: HostArray) -> None:
         array[...] = values.reshape(array.shape)
 
 
-def shape_after(shape: Shape, steps: Transforms) -> Shape:
-    return tuple(view(np.broadcast_to(np.False_, shape), steps).shape)
+def shape_after(shape: Shape, transforms: Transforms) -> Shape:
+    return tuple(view(np.broadcast_to(np.False_, shape), transforms).shape)
 
 
-def simplified(steps: list[Transform]) -> Transforms:
-    """Returns the same rearrangement without its needless steps."""
+def size_after(shape: Shape, transforms: Transforms) -> int:
+    return math.prod(shape_after(shape, transforms))
+
+
+def simplified(transforms: Sequence[Transform]) -> Transforms:
+    """Merges and drops transforms, keeping the selected elements and their C order."""
     result: list[Transform] = []
-    for name, arguments in steps:
-        if result and name == result[-1][0] and name in ("reshape", "transpose"):
-            _, earlier = result.pop()
-            if name == "transpose":
-                arguments = tuple(earlier[axis] for axis in arguments)
-        if name != "transpose" or arguments != tuple(sorted(arguments)):
-            result.append((name, arguments))
-    while result and result[-1][0] == "reshape":
+    for transform in transforms:
+        previous = result[-1] if result else None
+        if isinstance(transform, Reshape) and isinstance(previous, Reshape):
+            result.pop()
+        elif isinstance(transform, Transpose) and isinstance(previous, Transpose):
+            result.pop()
+            transform = Transpose(tuple(previous.axes[axis] for axis in transform.axes))
+        if not isinstance(transform, Transpose) or transform.axes != tuple(sorted(transform.axes)):
+            result.append(transform)
+    while result and isinstance(result[-1], Reshape):
         result.pop()
     return tuple(result)
 

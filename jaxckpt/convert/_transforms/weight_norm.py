@@ -1,54 +1,94 @@
-"""PyTorch's `weight_norm`."""
+"""PyTorch's `weight_norm`, which stores a weight as a gain and a direction.
+
+The rest of the converter asks `FoldedWeights` which stored tensors a weight stands for, and reads
+the weight through it.
+"""
 
 import re
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxckpt._models.model import Shape
 from jaxckpt._tree.dtypes import HostArray
 from jaxckpt._tree.nodes import Array
-from jaxckpt.convert._transforms.parts import Read
+from jaxckpt.convert._transforms.parts import ReadTensor
 
-_WEIGHT_NORM = re.compile(r"(.*[./]|)(?:(\w+)_([gv])|parametrizations\.(\w+)\.original([01]))")
+# `<name>_g` and `<name>_v`, or `parametrizations.<name>.original0` and `original1`.
+_STORED_NAME = re.compile(r"(.*[./]|)(?:(\w+)_([gv])|parametrizations\.(\w+)\.original([01]))")
+
+GAIN_NAMES = ("weight_g", "kernel_g", "g")
+"""A target with a leaf of such a name applies the norm itself, and takes both tensors unchanged."""
 
 
-def folded_weights(nodes: Mapping[str, Array]) -> dict[str, tuple[str, str]]:
-    """Returns the gain and the direction of each weight that `weight_norm` has split."""
-    halves: dict[str, dict[str, str]] = {}
-    for name in nodes:
-        if match := _WEIGHT_NORM.fullmatch(name):
-            half = "gain" if (match[3] or match[5]) in "g0" else "direction"
-            halves.setdefault(match[1] + (match[2] or match[4]), {})[half] = name
-    return {
-        name: (found["gain"], found["direction"])
-        for name, found in halves.items()
-        if len(found) == 2 and name not in nodes and "weight" in name.rpartition(".")[2]
-        if _is_norm_of(nodes[found["gain"]].shape, nodes[found["direction"]].shape)
-    }
+class WeightNorm(NamedTuple):
+    """The names of the two tensors of a weight that is `gain * direction / norm(direction)`."""
+
+    gain: str
+    direction: str
+
+    def apply(self, read: ReadTensor) -> HostArray:
+        """Returns the weight."""
+        gain, direction = read(self.gain), read(self.direction)
+        wide = direction.astype(np.float64)
+        weight: HostArray = wide * (gain.astype(np.float64) / _norm(wide, gain.shape))
+        return weight.astype(direction.dtype)
+
+    def invert(self, weight: HostArray, shapes: Mapping[str, Shape]) -> dict[str, HostArray]:
+        """Returns a direction and a gain that give `weight`, by name."""
+        gain = _norm(weight, shapes[self.gain]).astype(weight.dtype)
+        return {self.direction: weight, self.gain: gain}
+
+
+class FoldedWeights(dict[str, WeightNorm]):
+    """The weights that are computed from several stored tensors, by the weight's name."""
+
+    @staticmethod
+    def find(nodes: Mapping[str, Array]) -> "FoldedWeights":
+        halves: dict[str, dict[str, str]] = {}
+        for name in nodes:
+            if found := _STORED_NAME.fullmatch(name):
+                half = "gain" if (found[3] or found[5]) in "g0" else "direction"
+                halves.setdefault(found[1] + (found[2] or found[4]), {})[half] = name
+        return FoldedWeights(
+            (name, WeightNorm(**pair))
+            for name, pair in halves.items()
+            if len(pair) == 2 and name not in nodes and "weight" in name.rpartition(".")[2]
+            if _is_norm_of(nodes[pair["gain"]].shape, nodes[pair["direction"]].shape)
+        )
+
+    @staticmethod
+    def from_json(entries: Mapping[str, list[str]]) -> "FoldedWeights":
+        return FoldedWeights((name, WeightNorm(*stored)) for name, stored in entries.items())
+
+    def stored(self, name: str) -> tuple[str, ...]:
+        """Returns the stored tensors that `name` stands for: itself, unless it is folded."""
+        return self.get(name, (name,))
+
+    def shaped_like(self, name: str) -> str:
+        """Returns the stored tensor that has the shape and the dtype of `name`."""
+        return self[name].direction if name in self else name
+
+    def reader(self, read: ReadTensor) -> ReadTensor:
+        """Extends `read`, which reads stored tensors, to the folded weights."""
+        return lambda name: self[name].apply(read) if name in self else read(name)
+
+    def unfold(
+        self, name: str, values: HostArray, shapes: Mapping[str, Shape]
+    ) -> dict[str, HostArray]:
+        """The inverse of `reader`: returns the stored tensors that give `values` for `name`."""
+        return self[name].invert(values, shapes) if name in self else {name: values}
+
+
+def _norm(weight: HostArray, shape: Shape) -> HostArray:
+    """Returns the L2 norm over the axes on which `shape` is 1, or over all if it is empty."""
+    axes = tuple(axis for axis in range(weight.ndim) if not shape or shape[axis] == 1)
+    norm: HostArray = np.sqrt(np.square(weight, dtype=np.float64).sum(axes)).reshape(shape)
+    return norm
 
 
 def _is_norm_of(gain: Shape, direction: Shape) -> bool:
     kept = [axis for axis, size in enumerate(gain) if size != 1]
     fits = len(gain) in (0, len(direction)) and len(kept) <= 1
     return fits and all(gain[axis] == direction[axis] for axis in kept)
-
-
-def folding(read: Read, folded: Mapping[str, tuple[str, str]]) -> Read:
-    """Returns a reader that also gives the weights that `weight_norm` stores in two pieces."""
-
-    def read_or_fold(name: str) -> HostArray:
-        if name not in folded:
-            return read(name)
-        gain, direction = map(read, folded[name])
-        wide = direction.astype(np.float64)
-        weight: HostArray = wide * (gain.astype(np.float64) / norm_like(wide, gain.shape))
-        return weight.astype(direction.dtype)
-
-    return read_or_fold
-
-
-def norm_like(weight: HostArray, shape: Shape) -> HostArray:
-    axes = tuple(axis for axis in range(weight.ndim) if not shape or shape[axis] == 1)
-    norm: HostArray = np.sqrt(np.square(weight, dtype=np.float64).sum(axes)).reshape(shape)
-    return norm

@@ -1,0 +1,77 @@
+"""Norms, embeddings and bare tensors, in which each leaf is one whole tensor."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+from jaxckpt._models import haiku, linen
+from jaxckpt._models.model import Shape
+from jaxckpt.convert._layers.layer_kind import LayerKind, LayerMatch, LeafParts
+from jaxckpt.convert._layers.source import SourceLayer
+from jaxckpt.convert._layers.target import TargetLayer
+from jaxckpt.convert._transforms.layout import Layout
+from jaxckpt.convert._transforms.parts import Part
+from jaxckpt.convert._transforms.views import Transforms, Transpose, simplified, squeezed
+
+
+class Elementwise(LayerKind):
+    def handles(self, source: SourceLayer, target: TargetLayer) -> bool:
+        return True
+
+    def matches(
+        self, source: SourceLayer, target: TargetLayer, given: Layout, loose: bool
+    ) -> Iterator[LayerMatch]:
+        if given.source_slice is not None or given.target_slice is not None or given.flatten:
+            return
+        roles = [role for role in target.leaves if role in source.tensors]
+        both_norms = source.kind == target.kind == "norm"
+        if not roles or not (both_norms or len(source.tensors) == len(target.leaves) == 1):
+            return
+        if ("mean" in source.tensors) != ("mean" in target.leaves):
+            return
+        shape = source.shape(roles[0])
+        if any(source.shape(role) != shape for role in roles):
+            return
+        if given.unflatten and (len(shape) != 1 or shape[0] % given.unflatten):
+            return
+        wanted = {squeezed(target.shape(role)) for role in roles}
+        for axes in _axis_orders(len(shape)):
+            moved = squeezed(tuple(shape[axis] for axis in axes))
+            if wanted == {moved} or (len(roles) == 1 and _is_flattened_grid(moved, *wanted)):
+                take = simplified([*given.output_transforms(shape), Transpose(axes)])
+                parts = {target.leaves[role]: [Part(source.tensors[role], take)] for role in roles}
+                parts |= _moving_average_parts(source, target, take)
+                yield LayerMatch(source, target, dataclasses.replace(given, axes=axes), parts)
+
+    def refusal(self, source: SourceLayer, target: TargetLayer) -> str | None:
+        is_prelu = source.kind == "norm" and target.main_leaf.parts[-1] == linen.PRELU_SLOPE
+        if is_prelu and list(source.tensors) == ["weight"] and source.size() > 1 == target.size():
+            return f"a PReLU with {source.size()} slopes, and Flax's PReLU holds only one"
+        return None
+
+
+def _moving_average_parts(source: SourceLayer, target: TargetLayer, take: Transforms) -> LeafParts:
+    """Sets the state of Haiku's moving averages, so that training continues from the statistics."""
+    parts: LeafParts = {}
+    for role, leaf in target.leaves.items():
+        if role.endswith(":hidden"):
+            parts[leaf] = [Part(source.tensors[role.partition(":")[0]], take, mode="copy")]
+        elif role.endswith(":counter"):
+            parts[leaf] = [Part(None, offset=haiku.SETTLED_COUNTER)]
+    return parts
+
+
+def _is_flattened_grid(first: Shape, second: Shape) -> bool:
+    """Whether one shape is the other with its leading axes merged, as for position embeddings."""
+    lower, higher = sorted((len(first), len(second)))
+    same_size = first[-1:] == second[-1:] and math.prod(first) == math.prod(second)
+    return same_size and lower == 2 < higher
+
+
+def _axis_orders(rank: int) -> list[tuple[int, ...]]:
+    """Returns the axes unchanged, channels last with and without a batch axis, and as a kernel."""
+    axes = tuple(range(rank))
+    orders = [axes, (*axes[1:], *axes[:1])]
+    if rank > 2:
+        orders[1:] = [(0, *axes[2:], 1), orders[1], (*axes[2:], 1, 0)]
+    return list(dict.fromkeys(orders))

@@ -1,0 +1,172 @@
+"""Dense layers, convolutions and transposed convolutions."""
+
+import dataclasses
+import itertools
+import math
+import operator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from jaxckpt._errors import ConversionError
+from jaxckpt._models import haiku
+from jaxckpt._models.layers import GAIN_ROLE
+from jaxckpt._models.model import Form, Shape
+from jaxckpt._models.weights import conventions_of
+from jaxckpt.convert._layers.attention import slice_of_stacked_bias
+from jaxckpt.convert._layers.layer_kind import LayerKind, LayerMatch, LeafParts
+from jaxckpt.convert._layers.source import SourceLayer
+from jaxckpt.convert._layers.target import TargetLayer
+from jaxckpt.convert._transforms.layout import Layout
+from jaxckpt.convert._transforms.parts import Part
+from jaxckpt.convert._transforms.views import Reshape, Transform, simplified
+
+_MATRIX_LAYOUTS = (
+    Layout(),
+    Layout(in_first=True),
+    Layout(out_first=True),
+    Layout(in_first=True, out_first=True),
+)
+# A convolution, a transposed one, and a transposed one with `transpose_kernel=True`.
+_FLAX_CONV_LAYOUTS = (
+    Layout(),
+    Layout(in_first=True, flip=True),
+    Layout(in_first=True, out_first=True),
+)
+_HAIKU_CONV_LAYOUTS = (Layout(), Layout(in_first=True, out_first=True, flip=True))
+
+
+class Kernel(LayerKind):
+    def handles(self, source: SourceLayer, target: TargetLayer) -> bool:
+        return target.kind == "kernel"
+
+    def matches(
+        self, source: SourceLayer, target: TargetLayer, given: Layout, loose: bool
+    ) -> Iterator[LayerMatch]:
+        if source.kind == "norm" or len(source.shape()) < 2:
+            return
+        for layout in _layouts(source, target, given):
+            parts = _parts(source, target, layout) if _fits(source, target, layout, loose) else None
+            if parts is not None:
+                yield LayerMatch(source, target, layout, parts)
+
+    def refusal(self, source: SourceLayer, target: TargetLayer) -> str | None:
+        if source.kind != "kernel" or len(source.shape()) <= 2:
+            return None
+        groups = source.config.attributes.get("feature_group_count", 1)
+        if source.config.operation is None and "bias" in source.tensors:
+            is_ungrouped = source.size("bias") in source.shape()[:2]
+            groups = 1 if is_ungrouped else source.size("bias") // (source.shape()[1] or 1)
+        if source.config.operation in (None, "conv_transpose") and groups > 1:
+            return f"a ConvTranspose with {groups} groups, and Flax's ConvTranspose has no groups"
+        return None
+
+
+def _layouts(source: SourceLayer, target: TargetLayer, given: Layout) -> Iterator[Layout]:
+    """Yields `given` with each order of axes that the two layers' classes, if known, allow."""
+    torch_operation, flax_operation = source.config.operation, target.config.operation
+    transposes_kernel = bool(target.config.attributes.get("transpose_kernel"))
+    is_haiku = target.main_leaf.parts[-1] == haiku.KERNEL
+    convolutions = _HAIKU_CONV_LAYOUTS if is_haiku else _FLAX_CONV_LAYOUTS
+    for order in _MATRIX_LAYOUTS if len(source.shape()) == 2 else convolutions:
+        if torch_operation and order.in_first != (torch_operation == "conv_transpose"):
+            continue
+        if flax_operation and order.out_first != transposes_kernel:
+            continue
+        if flax_operation != "conv_transpose" or order.in_first:
+            yield dataclasses.replace(
+                given, in_first=order.in_first, out_first=order.out_first, flip=order.flip
+            )
+
+
+def target_outputs(source: SourceLayer, target: TargetLayer, layout: Layout) -> int | None:
+    """Returns how many outputs `target` has if it takes the inputs of `source`, or None."""
+    if not source.size():
+        return None
+    fan_in = layout.features(source.shape())[1] * math.prod(source.shape()[2:])
+    outputs, remainder = divmod(target.size(), fan_in)
+    return None if remainder else outputs
+
+
+def _fits(source: SourceLayer, target: TargetLayer, layout: Layout, loose: bool) -> bool:
+    outputs, inputs = layout.features(source.shape())
+    wanted = target_outputs(source, target, layout)
+    if wanted is None:
+        return False
+    taken, filled = layout.source_slice, layout.target_slice
+    used = outputs if taken is None else len(taken)
+    return (
+        used == (wanted if filled is None else len(filled))
+        and ("bias" not in target.leaves or target.size("bias") == wanted)
+        and (GAIN_ROLE not in target.leaves or target.size(GAIN_ROLE) == wanted)
+        and _has_shape(target, source.shape()[2:], inputs, wanted, layout.out_first, loose)
+        and (taken is None or taken.fits(outputs))
+        and (filled is None or filled.fits(wanted))
+        and inputs % (layout.flatten or 1) == used % (layout.unflatten or 1) == 0
+    )
+
+
+def _has_shape(
+    target: TargetLayer, window: Shape, inputs: int, outputs: int, out_first: bool, loose: bool
+) -> bool:
+    shape, features = target.shape(), (outputs, inputs) if out_first else (inputs, outputs)
+    if shape == (*window, *features) or (math.prod(window) == 1 and shape[-2:] == features):
+        return True
+    # A `DenseGeneral` kernel has several axes for its inputs or its outputs, such as the heads.
+    is_general = len(shape) == 3 or len(target.leaves.get("bias", target.main_leaf).shape) == 3
+    is_general = is_general and not window and target.config.operation != "conv"
+    if out_first or not (loose or is_general) or (window and len(shape) > 2):
+        return False
+    return inputs * math.prod(window) in itertools.accumulate(shape[:-1], operator.mul)
+
+
+def _parts(source: SourceLayer, target: TargetLayer, layout: Layout) -> LeafParts | None:
+    """Returns the parts of each leaf, or None if the bias or the gain cannot be filled."""
+    outputs, inputs = layout.features(source.shape())
+    wanted = target_outputs(source, target, layout) or 0
+    to_vector = _bias_to_vector(source, outputs)
+    if to_vector is None:
+        return None
+
+    def part(tensor: str, take: list[Transform], before: int = 1, after: int = 1) -> list[Part]:
+        filled = layout.target_slice
+        into = [] if filled is None else filled.transforms(before, wanted, (after,))
+        return [Part(tensor, simplified(take), tuple(into))]
+
+    weight, per_output = source.tensors["weight"], layout.output_transforms((outputs,))
+    parts: LeafParts = {}
+    if GAIN_ROLE in target.leaves:
+        # The target applies the weight norm itself, so it takes the two tensors unfolded.
+        if source.fold is None:
+            return None
+        parts[target.leaves[GAIN_ROLE]] = part(source.fold.gain, [Reshape((-1,)), *per_output])
+        weight = source.fold.direction
+    after = inputs if layout.out_first else 1
+    before = target.size() // wanted // after
+    parts[target.main_leaf] = part(weight, layout.kernel_transforms(source.shape()), before, after)
+    if "bias" in source.tensors and "bias" in target.leaves:
+        parts[target.leaves["bias"]] = part(source.tensors["bias"], [*to_vector, *per_output])
+    return parts
+
+
+def _bias_to_vector(source: SourceLayer, outputs: int) -> list[Transform] | None:
+    """Takes the layer's bias to a vector of length `outputs`. Returns None if nothing does."""
+    if "bias" not in source.tensors or source.shape("bias") == (outputs,):
+        return []
+    if source.size("bias") == outputs:
+        return [Reshape((outputs,))]
+    third = slice_of_stacked_bias(source, outputs)
+    return None if third is None else [third]
+
+
+def check_gains(matches: Iterable[LayerMatch], form: Form, values: Mapping[str, Any]) -> None:
+    """Raises if a converted gain is negative, and the target's library would mishandle that."""
+    if conventions_of(form).keeps_negative_gains:
+        return
+    for match in matches:
+        gain = match.target.leaves.get(GAIN_ROLE)
+        if gain is not None and gain.name in values and (values[gain.name] < 0).any():
+            raise ConversionError(
+                f"{match.source.torch_name} has a negative weight_norm gain. NNX's WeightNorm "
+                "overwrites its kernel, so each call would flip the sign. Use a plain layer in the "
+                "target, and the gain will be folded into its kernel."
+            )
