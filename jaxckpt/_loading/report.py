@@ -1,4 +1,4 @@
-"""What became of each leaf and each tensor."""
+"""The report of what happened to each leaf and each tensor when weights were loaded."""
 
 import dataclasses
 
@@ -11,19 +11,28 @@ _MOST_ROWS = 30
 
 @dataclasses.dataclass(repr=False)
 class Report:
-    """Lists of `a/b/c` paths, and remarks in words. It prints as a table.
+    """What `from_torch` or `load_pretrained` did with each weight. It prints as a table.
+
+    The first six attributes list paths such as `params/head/kernel`.
 
     Attributes:
         loaded: Leaves of the target that took their values from the source.
-        missing: Leaves that the source has nothing for.
+        missing: Leaves of the target that the source has no values for.
         unexpected: Tensors of the source that have no place in the target.
-        mismatched: Leaves whose tensors do not fit them.
-        skipped: Leaves and tensors that `skip` names, or that are no weights.
-        unverified: Loaded leaves that a run on the sample did not prove, and unexpected tensors
-            that took no part in it.
-        assumptions: What was taken for granted.
-        differences: Where the two models are not alike, however little that changes the outputs.
-        remarks: For a path, where it came from or what is wrong with it.
+        mismatched: Leaves whose tensors have another shape or kind.
+        skipped: Leaves and tensors that `skip` names, or that are not weights.
+        unverified: Loaded leaves that running the sample did not confirm, and unexpected tensors
+            that the run did not use.
+        assumptions: Sentences on what was assumed and could not be checked.
+        differences: Sentences on where the two models differ, even if their outputs agree.
+        remarks: For each path, where its values came from or what is wrong with it.
+
+    Example:
+        >>> source = {"body.weight": np.ones((2, 3), np.float32)}
+        >>> target = {"body": {"kernel": jnp.zeros((3, 2))}, "head": {"kernel": jnp.zeros((2, 5))}}
+        >>> report = jaxckpt.from_torch(source, target, strict=False).report
+        >>> report.loaded, report.missing
+        (['body/kernel'], ['head/kernel'])
     """
 
     loaded: list[str] = dataclasses.field(default_factory=list)
@@ -38,12 +47,13 @@ class Report:
 
     def _table(self) -> tuple[list[tuple[str, str, str]], str, list[str]]:
         """Returns the rows, the totals and the notes."""
-        doubted, loaded = set(self.unverified), set(self.loaded)
+        unverified, loaded = set(self.unverified), set(self.loaded)
         shown = {name: getattr(self, name) for name in _OUTCOMES}
-        shown["loaded"] = [path for path in self.loaded if path not in doubted]
+        shown["loaded"] = [path for path in self.loaded if path not in unverified]
         shown["unverified"] = [path for path in self.unverified if path in loaded]
         rows = [(name, p, self.remarks.get(p, "")) for name, paths in shown.items() for p in paths]
-        totals = [f"{len(paths):,} {name}" for name in _OUTCOMES if (paths := getattr(self, name))]
+        sizes = {name: len(getattr(self, name)) for name in _OUTCOMES}
+        totals = [f"{size:,} {name}" for name, size in sizes.items() if size]
         notes = [f"Assumed: {text}" for text in self.assumptions]
         notes += [f"Differs: {text}" for text in self.differences]
         return rows, ", ".join(totals) or "Nothing was loaded", notes
@@ -55,17 +65,18 @@ class Report:
 
     def _repr_html_(self) -> str:
         rows, totals, notes = self._table()
-        # A notebook shows the top of a long table, and a terminal its end.
+        # Problems go first, since a notebook shows the top of a long table.
         rows.sort(key=lambda row: row[0] == "loaded")
         return html_table(totals, ["outcome", "path", ""], rows, notes)
 
 
 def path_of(tensor: str) -> str:
+    """Returns the path under which a report lists a PyTorch tensor."""
     return tensor.replace(".", "/")
 
 
 def add_path(report: Report, outcome: str, path: str, remark: str) -> None:
-    """Lists `path` under `outcome`, with a remark after any that it has."""
+    """Lists `path` under `outcome`, and appends `remark` to any remark that it already has."""
     if path in report.remarks:
         if path in getattr(report, outcome):
             return
@@ -76,11 +87,12 @@ def add_path(report: Report, outcome: str, path: str, remark: str) -> None:
 
 def note_narrowed(report: Report, paths: list[str]) -> None:
     if paths:
-        report.assumptions.append(f"The target's narrower dtypes are meant: {some(paths)}.")
+        note = f"The target's narrower dtypes are intended for these: {some(paths)}."
+        report.assumptions.append(note)
 
 
 def leftovers_message(report: Report, label: str, strict: bool, advice: list[str]) -> str | None:
-    """Returns the text of the error for what is left over, if that is one."""
+    """Returns an error's text if nothing was loaded, or if `strict` and anything is left over."""
     rows = [
         (path, f"{outcome}: {report.remarks[path]}")
         for outcome in ("mismatched", "missing", "unexpected")

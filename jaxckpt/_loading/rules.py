@@ -1,4 +1,4 @@
-"""The caller's `rename`, `skip`, `layouts` and `tied`."""
+"""Parses the `rename` and `skip` arguments, and other regexes over the names of weights."""
 
 import dataclasses
 import re
@@ -15,6 +15,13 @@ Skips: TypeAlias = Regex | Iterable[Regex]
 
 @dataclasses.dataclass(frozen=True)
 class NameRules:
+    """The caller's `rename` and `skip`.
+
+    Attributes:
+        renames: Each regex with its replacement, in the order in which they apply.
+        skips: Returns whether `skip` matches any of the names that it is given.
+    """
+
     renames: list[tuple[re.Pattern[str], Any]]
     skips: Callable[..., bool]
 
@@ -44,17 +51,24 @@ class NameRules:
 
 
 def name_matcher(given: Skips, argument: str) -> Callable[..., bool]:
-    """Returns a test of whether one of the regexes matches whole components of a name given."""
+    """Returns a function that tests whether a regex matches whole components of any given name.
+
+    Args:
+        given: One regex, or several.
+        argument: The name of the user's argument, for errors.
+    """
     listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     patterns = [component_regex(pattern, argument) for pattern in listed if pattern is not None]
     return lambda *names: any(matches_any(pattern, names) for pattern in patterns)
 
 
 def leaf_spellings(leaf: WeightLeaf) -> tuple[str, str]:
+    """Returns a leaf's path with its collection, and without."""
     return leaf.name, "/".join(leaf.parts)
 
 
 def matches_any(pattern: re.Pattern[str], names: Iterable[str]) -> bool:
+    """Whether `pattern` matches one of `names`, with dots and slashes interchangeable."""
     return any(
         pattern.search(spelling)
         for name in names
@@ -70,7 +84,8 @@ def _compiled(pattern: Any, argument: str) -> re.Pattern[str]:
 
 
 def component_regex(pattern: Any, argument: str) -> re.Pattern[str]:
+    """Compiles a regex so that it starts and ends only at a dot, a slash or an end of the name."""
     given = _compiled(pattern, argument)
-    # Flags such as (?i) are in `given.flags`, and may stand only at the start.
+    # Flags such as (?i) are in `given.flags`, and are allowed only at the start of a regex.
     text = re.sub(r"^\(\?[a-zA-Z]+\)", "", given.pattern)
     return re.compile(rf"(?<![^./])(?:{text})(?:(?![^./])|(?<=[./]))", given.flags)

@@ -10,7 +10,7 @@ from jaxckpt._tree.nodes import Array, Branch, Node
 
 
 class LazyTensors(Mapping[str, HostArray]):
-    """Tensors by name. Each look-up reads that tensor from the file, and keeps nothing."""
+    """Tensors by name. Each look-up reads that tensor from the file, and nothing is cached."""
 
     def __init__(self, label: str, tensors: Mapping[str, Array]) -> None:
         self._label = label
@@ -39,7 +39,7 @@ def unread(weights: LazyTensors) -> tuple[str, Mapping[str, Array]]:
 
 
 def descend(node: Node, key: str, label: str) -> Node:
-    """Follows a dotted key. Its last part may also be a prefix of the names in a state dict."""
+    """Returns the subtree at a dotted key, which may be a prefix of a state dict's names."""
     children = {str(k): v for k, v in node.children.items()} if isinstance(node, Branch) else {}
     if key in children:
         return children[key]
@@ -59,7 +59,10 @@ def descend(node: Node, key: str, label: str) -> Node:
 
 
 def unwrapped(names: list[str]) -> list[str]:
-    """Removes `_orig_mod.` anywhere, and `module.` where every name starts with it."""
+    """Removes the prefixes of `torch.compile` and `DataParallel`, unless names would collide.
+
+    `_orig_mod.` is removed anywhere in a name, and `module.` only if every name starts with it.
+    """
     plain = [re.sub(r"(?<![^.])_orig_mod\.", "", name) for name in names]
     while plain and all(name.startswith("module.") for name in plain):
         plain = [name.removeprefix("module.") for name in plain]

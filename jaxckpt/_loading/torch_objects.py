@@ -13,7 +13,7 @@ from jaxckpt._tree.nodes import MAX_DEPTH
 
 
 def with_nodes(value: Any, depth: int = 0) -> Any:
-    """Returns a tree with a node in place of each torch tensor."""
+    """Returns a copy of a module's or a dict's tensors as `Array` nodes that are read on demand."""
     if isinstance(value, LazyTensors):
         return unread(value)[1]
     if is_torch(value, "nn.Module"):
@@ -36,7 +36,11 @@ def with_nodes(value: Any, depth: int = 0) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class _LiveTensor:
-    """Gives a tensor's values when called. Those of tied weights are equal."""
+    """Returns a tensor's values when called.
+
+    Attributes:
+        place: The tensor's memory and layout. Tied weights have the same, and so compare equal.
+    """
 
     from_torch = True
 

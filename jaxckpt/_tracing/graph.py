@@ -12,10 +12,10 @@ from jaxckpt._models.weights import WeightLeaf
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Op:
-    """One primitive, from values to values.
+    """One JAX primitive, with the numbers of its input and output values.
 
     Attributes:
-        within: The outermost named JAX function that it is part of, such as `relu`.
+        within: The outermost function of `jax.nn` that it is part of, such as `relu`.
     """
 
     name: str
@@ -28,20 +28,32 @@ class Op:
 
 @dataclasses.dataclass(frozen=True)
 class ModuleIO:
-    """The values that enter and leave a module, in one turn of the scans around it."""
+    """The values that enter and leave a submodule in one call.
 
-    turn: tuple[int, ...]
+    Attributes:
+        iteration: The index of this call in each scan over layers that surrounds the submodule.
+    """
+
+    iteration: tuple[int, ...]
     input: int | None
     output: int
 
 
 @dataclasses.dataclass
 class Graph:
-    """Values are numbers. One that is pinned stands in for whatever would compute it.
+    """Operations in the order in which they run. Each value is identified by a number.
+
+    A value can be pinned, which replaces whatever would compute it. Values are computed on demand
+    and cached, so after a pin changes, only the operations that depend on it run again.
 
     Attributes:
-        inputs: The values that are the sample.
-        leaves: The value of each leaf, or of each slice of one that a scan runs over.
+        types: The shape and dtype of each value.
+        producer: For each value, the index in `ops` of the operation that computes it.
+        consumers: For each value, the indices of the operations that read it.
+        inputs: The values that are the model's inputs.
+        leaves: The value of each weight, or of each slice of a weight that a scan runs over.
+        module_ios: The calls of each submodule that was marked with `call_marked`.
+        outputs: The values that are the model's outputs, by name.
     """
 
     ops: list[Op] = dataclasses.field(default_factory=list)
@@ -73,14 +85,15 @@ class Graph:
         return {str(dtype) for dtype in {getattr(kind, "dtype", None) for kind in self.types}}
 
     def pin(self, value: int, make: Callable[[], Any] | None) -> None:
-        """Fixes a value, or with None frees it, and forgets all that was computed from it."""
+        """Pins `value` to the result of `make`, or unpins it, and clears what depends on it."""
         if make is not None:
             self._pins[value] = make
         elif self._pins.pop(value, None) is None:
             return
         stale, seen = [value], set()
         while stale:
-            self._cache.pop(value := stale.pop(), None)
+            value = stale.pop()
+            self._cache.pop(value, None)
             for index in self.consumers.get(value, ()):
                 if index <= self._furthest and index not in seen:
                     seen.add(index)
@@ -90,15 +103,17 @@ class Graph:
         return value in self._pins
 
     def get(self, wanted: int) -> Any:
+        """Returns a value's array, running only the operations whose results are not cached."""
         needed, pending = set(), [wanted]
         while pending:
-            if (value := pending.pop()) in self._cache:
+            value = pending.pop()
+            if value in self._cache:
                 continue
             if value in self._pins:
                 self._cache[value] = self._pins[value]()
-            elif (index := self.producer[value]) not in needed:
-                needed.add(index)
-                pending += self.ops[index].inputs
+            elif self.producer[value] not in needed:
+                needed.add(self.producer[value])
+                pending += self.ops[self.producer[value]].inputs
         self._furthest = max([self._furthest, *needed])
         with jax.default_matmul_precision("highest"):
             for op in (self.ops[index] for index in sorted(needed)):
@@ -108,12 +123,12 @@ class Graph:
         return self._cache[wanted]
 
     def release(self, position: int) -> None:
-        """Frees the values that no operation from `position` on reads."""
+        """Drops the cached values that no operation from index `position` on reads."""
         for value in [v for v in self._cache if self.consumers.get(v, [-1])[-1] < position]:
             del self._cache[value]
 
     def upstream(self, values: Iterable[int], stop: Callable[[int], bool]) -> list[Op]:
-        """Returns the operations that lead to `values`, back as far as those that `stop` picks."""
+        """Returns the operations that `values` depend on, going no further back than `stop`."""
         found, pending = set(), list(values)
         while pending:
             value = pending.pop()
@@ -123,7 +138,7 @@ class Graph:
         return [self.ops[index] for index in sorted(found)]
 
     def downstream(self, value: int, most: int) -> list[Op]:
-        """Returns the nearest operations that follow from `value`."""
+        """Returns up to `most` operations that depend on `value`, the nearest first."""
         found: dict[int, Op] = {}
         values = [value]
         for value in values:
@@ -135,7 +150,7 @@ class Graph:
 
 
 def order_of_use(graph: Graph, groups: Mapping[str, list[int]]) -> list[str]:
-    """Returns the groups of values that meet the sample, in the order in which they first do."""
+    """Returns the names of the groups of weights, in the order in which the model uses them."""
     live = input_dependent_values(graph)
     firsts = {name: first_use(graph, list(values), live) for name, values in groups.items()}
     used = {name: first for name, first in firsts.items() if first is not None}
@@ -143,7 +158,7 @@ def order_of_use(graph: Graph, groups: Mapping[str, list[int]]) -> list[str]:
 
 
 def input_dependent_values(graph: Graph) -> set[int]:
-    """Returns the values that depend on the sample."""
+    """Returns the values that depend on the model's inputs."""
     live = set(graph.inputs)
     for op in graph.ops:
         if not live.isdisjoint(op.inputs):
@@ -152,7 +167,10 @@ def input_dependent_values(graph: Graph) -> set[int]:
 
 
 def first_use(graph: Graph, values: list[int], live: set[int]) -> int | None:
-    """Returns the first operation in which these values meet the sample, or become an output."""
+    """Returns the first operation that combines these weights with a value in `live`.
+
+    An operation that computes an output of the model counts too.
+    """
     found, outputs = [], set(graph.outputs.values())
     seen: set[int] = set()
     for value in values:

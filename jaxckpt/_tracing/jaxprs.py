@@ -1,4 +1,4 @@
-"""Writes out a jaxpr as a graph."""
+"""Flattens a jaxpr into a `Graph`, inlining its calls and unrolling its scans over layers."""
 
 import dataclasses
 import functools
@@ -16,8 +16,6 @@ from jaxckpt._models.weights import WeightLeaf
 from jaxckpt._tracing.graph import Graph, ModuleIO, Op
 
 _MARK = "jaxckpt:"
-
-
 _CALLS = (
     "jit",
     "pjit",
@@ -29,28 +27,33 @@ _CALLS = (
 )
 
 
-# A longer scan that shares its weights between turns runs over time, and stays one operation.
+# A longer scan whose iterations share their weights is a loop over time, and is not unrolled.
 _LONGEST_UNROLLED = 48
 
 
 def graph_of(closed: Any, leaves: Sequence[WeightLeaf], weights: int) -> tuple[Graph, list[int]]:
-    """Returns the graph of a jaxpr whose first `weights` inputs are weights, and their values.
+    """Returns the graph of a closed jaxpr, and the numbers of the values that are its weights.
 
     Args:
-        leaves: Those weights, if scans over them are to be written out slice by slice.
+        leaves: The weights' leaves, if each scan over them should be unrolled into slices.
+        weights: How many of the jaxpr's first inputs are weights. The rest are the model's inputs.
     """
-    builder = _GraphWriter(graph := Graph())
+    graph = Graph()
+    writer = _GraphWriter(graph)
     values = [graph.new_value(variable.aval) for variable in closed.jaxpr.invars]
     graph.leaves, graph.inputs = dict(zip(leaves, values, strict=False)), values[weights:]
-    builder.views = {v: (leaf, tuple(range(len(leaf.shape)))) for leaf, v in graph.leaves.items()}
-    graph.outputs = {str(i): v for i, v in enumerate(builder.inline(closed, values, (), ""))}
-    for leaf in dict.fromkeys(whole for whole, _, _ in builder.slices):
-        whole = graph.types[value := graph.leaves.pop(leaf)]
+    writer.views = {v: (leaf, tuple(range(len(leaf.shape)))) for leaf, v in graph.leaves.items()}
+    graph.outputs = {str(i): v for i, v in enumerate(writer.inline(closed, values, (), ""))}
+    for leaf in dict.fromkeys(whole for whole, _, _ in writer.slices):
+        value = graph.leaves.pop(leaf)
+        whole = graph.types[value]
         graph.pin(value, functools.partial(jnp.zeros, whole.shape, whole.dtype))
     return graph, values[:weights]
 
 
 def call_marked(place: Place, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Calls a submodule under a trace, and marks its first input and output in the jaxpr."""
+
     def mark(tree: Any, edge: str) -> Any:
         leaves, structure = jax.tree.flatten(tree)
         for index, leaf in enumerate(leaves):
@@ -65,11 +68,12 @@ def call_marked(place: Place, method: Callable[..., Any], args: Any, kwargs: Any
 
 @dataclasses.dataclass
 class _GraphWriter:
-    """Writes out a jaxpr, with its calls and its scans over layers, as one list of operations.
+    """Adds the equations of a jaxpr to a graph.
 
     Attributes:
-        views: The values that are a leaf, with the order of its axes.
-        slices: The value of each slice that has been cut from a leaf, by leaf, axis and index.
+        views: For each value that is a weight or its transpose: the leaf, and the order of axes.
+        slices: The value of each slice that a scan takes from a leaf, by leaf, axis and index.
+        entered: The input of each marked submodule whose output has not been reached yet.
     """
 
     graph: Graph
@@ -78,7 +82,8 @@ class _GraphWriter:
     entered: dict[Place, int] = dataclasses.field(default_factory=dict)
 
     def constant(self, value: Any, abstract: Any) -> int:
-        self.graph.pin(number := self.graph.new_value(abstract), lambda: value)
+        number = self.graph.new_value(abstract)
+        self.graph.pin(number, lambda: value)
         return number
 
     def emit(self, name: str, run: Any, inputs: Sequence[int], abstract: Any) -> int:
@@ -87,8 +92,9 @@ class _GraphWriter:
         return output
 
     def inline(
-        self, closed: Any, inputs: Sequence[int], turn: tuple[int, ...], within: str
+        self, closed: Any, inputs: Sequence[int], iteration: tuple[int, ...], within: str
     ) -> list[int]:
+        """Adds the operations of a jaxpr applied to `inputs`, and returns its outputs."""
         jaxpr = getattr(closed, "jaxpr", closed)
         values = dict(zip(jaxpr.invars, inputs, strict=True))
         for variable, value in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
@@ -98,12 +104,12 @@ class _GraphWriter:
             return self.constant(atom.val, atom.aval) if isinstance(atom, Literal) else values[atom]
 
         for equation in jaxpr.eqns:
-            results = self._equation(equation, [*map(read, equation.invars)], turn, within)
+            results = self._equation(equation, [*map(read, equation.invars)], iteration, within)
             values.update(zip(equation.outvars, results, strict=True))
         return [*map(read, jaxpr.outvars)]
 
     def _equation(
-        self, equation: Any, inputs: list[int], turn: tuple[int, ...], within: str
+        self, equation: Any, inputs: list[int], iteration: tuple[int, ...], within: str
     ) -> list[int]:
         primitive, params, graph = equation.primitive, equation.params, self.graph
         if primitive.name == "name" and params["name"].startswith(_MARK):
@@ -111,15 +117,15 @@ class _GraphWriter:
             if edge == "in":
                 self.entered[tuple(parts)] = inputs[0]
             else:
-                io = ModuleIO(turn, self.entered.pop(tuple(parts), None), inputs[0])
+                io = ModuleIO(iteration, self.entered.pop(tuple(parts), None), inputs[0])
                 graph.module_ios.setdefault(tuple(parts), []).append(io)
             return inputs
         if primitive.name in _CALLS:
             name = params.get("name", "")
             is_plain = getattr(jax.nn, name, None) is not None
             inner = params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"]
-            return self.inline(inner, inputs, turn, within or (name if is_plain else ""))
-        if primitive.name == "scan" and (results := self._unrolled(equation, inputs, turn)):
+            return self.inline(inner, inputs, iteration, within or (name if is_plain else ""))
+        if primitive.name == "scan" and (results := self._unrolled(equation, inputs, iteration)):
             return results
 
         def run(*arguments: Any) -> Any:
@@ -134,9 +140,9 @@ class _GraphWriter:
         return list(outputs)
 
     def _unrolled(
-        self, equation: Any, inputs: list[int], turn: tuple[int, ...]
+        self, equation: Any, inputs: list[int], iteration: tuple[int, ...]
     ) -> list[int] | None:
-        """Returns the results of a scan over layers, written out turn by turn."""
+        """Unrolls a scan and returns its results. Returns None if it should stay one operation."""
         closed, length = equation.params["jaxpr"], equation.params["length"]
         body = getattr(closed, "jaxpr", closed)
         # What a scan runs over, or stacks up, has one more axis outside its body than within.
@@ -153,7 +159,7 @@ class _GraphWriter:
         for index in range(length)[:: -1 if equation.params["reverse"] else 1]:
             pairs = zip(inputs[shared + carried :], body.invars[shared + carried :], strict=True)
             sliced = [self._slice(value, index, variable.aval) for value, variable in pairs]
-            here = (*turn, index) if has_layers else turn
+            here = (*iteration, index) if has_layers else iteration
             results = self.inline(closed, [*inputs[:shared], *carry, *sliced], here, "")
             carry, rows[index] = results[:carried], results[carried:]
         columns = zip(*(rows[index] for index in range(length)), strict=True)
@@ -163,6 +169,7 @@ class _GraphWriter:
         ]
 
     def _slice(self, value: int, index: int, abstract: Any) -> int:
+        """Returns `value[index]`. A slice of a weight becomes a leaf of the graph itself."""
         if value not in self.views:
             return self.emit("index", lambda x: x[index], [value], abstract)
         leaf, (axis, *rest) = self.views[value]
@@ -174,9 +181,9 @@ class _GraphWriter:
         own, order = self.slices[leaf, axis, index], tuple(a - (a > axis) for a in rest)
         if order == tuple(sorted(order)):
             return own
-        turned = self.emit("transpose", lambda x: jnp.transpose(x, order), [own], abstract)
-        self.views[turned] = (self.views[own][0], order)
-        return turned
+        transposed = self.emit("transpose", lambda x: jnp.transpose(x, order), [own], abstract)
+        self.views[transposed] = (self.views[own][0], order)
+        return transposed
 
 
 def _has_marks(jaxpr: Any) -> bool:

@@ -147,7 +147,9 @@ def test_fault_hidden_behind_a_zero_scale_is_reported():
 def test_wrong_activation_behind_a_zero_scale_is_warned_of():
     module = randomised(torch_cnn())
     module[5].weight.data.zero_()
-    with pytest.warns(UserWarning, match="outputs agree, but not all on the way.*Conv_1"):
+    with pytest.warns(
+        UserWarning, match="outputs agree, but an intermediate value differs.*Conv_1"
+    ):
         jaxckpt.from_torch(module, cnn(act=nn.silu), sample=IMAGES)
 
 

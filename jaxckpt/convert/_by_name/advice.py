@@ -1,4 +1,4 @@
-"""Words the choices that names and shapes leave open, with the entries that would settle them."""
+"""Words the errors for ambiguous matches, each with the argument that would settle it."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -8,16 +8,22 @@ from jaxckpt.convert._by_name.entries import SourceEntry, TargetEntry
 from jaxckpt.convert._by_name.layouts import LayoutQuestion
 from jaxckpt.convert._by_name.words import last_name, natural_order, shared_start
 
-RUN_INSTEAD = "With the PyTorch module as the source, and sample=, a run settles this instead."
-NEVER_RAN = "The run on the sample did not settle these. skip= leaves them out."
+RUN_INSTEAD = "Or pass the PyTorch module as the source, with sample=, to match by running."
+NEVER_RAN = "Running the sample did not settle these layers. Use skip= to leave them out."
 _MOST_ROWS = 12
 
 
 def which_source(
     candidates: Mapping[TargetEntry, Sequence[SourceEntry]], ordered: bool, *, with_renames: bool
 ) -> str:
+    """Lists the sources that fit each target, and suggests a `rename=` that pairs them in order.
+
+    Args:
+        ordered: Whether the sources are in the module's order.
+        with_renames: Whether to include the suggestion.
+    """
     rows = [
-        (target.layer.name, f"{target.layer.summary()} fits {some(_origins(sources), 6)}")
+        (target.layer.name, f"{target.layer.summary()} fits {some(_torch_names(sources), 6)}")
         for target, sources in candidates.items()
     ]
     table = columns(rows, _MOST_ROWS)
@@ -25,7 +31,7 @@ def which_source(
     if not with_renames:
         return text
     pairs = [f"({_raw(a)}, {_raw(b)})," for a, b in _renames(candidates, ordered)]
-    # All are needed for pasting, so a long list has several on a line.
+    # The user pastes every rule, so a long list is not cut short but has several rules on a line.
     step = -(-len(pairs) // _MOST_ROWS) or 1
     rules = "".join(f"    {' '.join(pairs[at : at + step])}\n" for at in range(0, len(pairs), step))
     return (
@@ -35,30 +41,32 @@ def which_source(
 
 
 def which_layout(questions: Sequence[LayoutQuestion]) -> str:
+    """Lists the layouts that each layer may have, and suggests a `layouts=` of the likeliest."""
     rows = [
-        (q.source.torch_name, f"{q.doubt}: {' or '.join(map(repr, q.answers))}") for q in questions
+        (q.source.torch_name, f"{q.reason}: {' or '.join(map(repr, q.answers))}") for q in questions
     ]
     likeliest = {q.source.torch_name or q.source.stored()[0]: q.answers[0] for q in questions}
     return (
         f"Shapes do not tell the layout of {count(len(rows), 'layer')}:\n"
-        f"{columns(rows, _MOST_ROWS)}\nSay which, as in:\n  {_layouts_entry(likeliest)}"
+        f"{columns(rows, _MOST_ROWS)}\nPass the right one, as in:\n  {_layouts_entry(likeliest)}"
     )
 
 
 def for_leftovers(fused: Mapping[str, str], tied: dict[str, str]) -> list[str]:
+    """Suggests a `layouts=` for layers that look fused, and a `tied=` for heads that look tied."""
     advice = []
     if fused:
         advice.append(
-            "Some layers look fused on one side, and shapes cannot tell in which order. If it is "
-            f"this one, add:\n  {_layouts_entry(fused)}"
+            "Some layers look fused on one side, and shapes cannot show the order of their parts. "
+            f"If this order is right, add:\n  {_layouts_entry(fused)}"
         )
     if tied:
-        advice.append(f"A file may leave out a tied head. If this one does, add:\n  {tied=}")
+        advice.append(f"A file may omit a head that is tied. If this one does, add:\n  {tied=}")
     return advice
 
 
 def _layouts_entry(layouts: Mapping[str, str]) -> str:
-    """Returns `layouts={...}`, with one regex for the layers that differ only in their block."""
+    """Returns `layouts={...}`, with one regex for names that differ only in a block's number."""
     general: dict[str, dict[str, str]] = {}
     for name, layout in layouts.items():
         pattern = re.sub(r"(?<=[./_])\d+(?=\\?[./])", r"\\d+", re.escape(name))
@@ -73,8 +81,8 @@ def _layouts_entry(layouts: Mapping[str, str]) -> str:
     return f"layouts={{{listed}}}"
 
 
-def _origins(sources: Sequence[SourceEntry]) -> list[str]:
-    return [s.layer.torch_name + (f" ({s.parts[-1]})" if s.share else "") for s in sources]
+def _torch_names(sources: Sequence[SourceEntry]) -> list[str]:
+    return [s.layer.torch_name + (f" ({s.parts[-1]})" if s.fused_slice else "") for s in sources]
 
 
 def _raw(text: str) -> str:
@@ -84,7 +92,7 @@ def _raw(text: str) -> str:
 def _renames(
     candidates: Mapping[TargetEntry, Sequence[SourceEntry]], ordered: bool
 ) -> list[tuple[str, str]]:
-    """Pairs the layers in order, and returns the rules for that."""
+    """Returns the `rename` rules that give each target the likeliest source that is still free."""
     rules: dict[str, str] = {}
     taken: set[SourceEntry] = set()
     for target in sorted(candidates, key=lambda target: natural_order(target.layer.name)):
@@ -92,7 +100,8 @@ def _renames(
         if not ordered:
             free.sort(key=lambda source: natural_order(source.layer.stored()[0]))
         if free:
-            taken.add(source := max(free, key=lambda source: _likeness(source, target)))
+            source = max(free, key=lambda source: _likeness(source, target))
+            taken.add(source)
             rules.setdefault(*_rule(source, target))
     return _generalised(rules)
 
@@ -104,29 +113,30 @@ def _likeness(source: SourceEntry, target: TargetEntry) -> tuple[bool, int]:
 
 
 def _rule(source: SourceEntry, target: TargetEntry) -> tuple[str, str]:
+    """Returns the regex and the replacement that give `source` the name of `target`."""
     (pattern, end), parts = source.layer.rename_rule, target.parts
-    if source.share is not None:
-        # The shares of a fused layer can only move together, with the module around them.
+    if source.fused_slice is not None:
+        # The parts of a fused layer can only be renamed together, by renaming their parent module.
         pattern = "^" + re.escape("".join(f"{part}." for part in source.parts[:-1]))
         end, parts = "/", parts[:-1]
     elif source.layer.kind == "bare" and target.layer.kind != "bare":
         end = "/weight"
     if target.stacked:
-        # A slice of a stack has no name of its own, so the source keeps that of its block.
+        # A slice of a stack has no name of its own, so the source keeps its block's name.
         numbered = [index for index, part in enumerate(source.parts) if part.isdigit()]
         parts = (*source.parts[: min(numbered, default=0) + 1], *parts[target.stacked :])
     return pattern, "/".join(parts).replace("\\", "\\\\") + end
 
 
 def _generalised(rules: dict[str, str]) -> list[tuple[str, str]]:
-    """Merges the rules that differ only in a number that both of their sides have."""
+    """Merges the rules that differ only in a number which is the same in both names."""
     merged: dict[str, dict[str, str]] = {}
     replacements: dict[str, set[str]] = {}
     for pattern, replacement in rules.items():
-        theirs, ours = re.search(r"\d+", pattern), re.search(r"\d+", replacement)
+        in_source, in_target = re.search(r"\d+", pattern), re.search(r"\d+", replacement)
         general = re.sub(r"\d+", r"(?P<n>\\d+)", pattern, count=1)
         merged.setdefault(general, {})[pattern] = replacement
-        is_kept = theirs and ours and theirs[0] == ours[0]
+        is_kept = in_source and in_target and in_source[0] == in_target[0]
         kept = re.sub(r"\d+", r"\\g<n>", replacement, count=1) if is_kept else ""
         replacements.setdefault(general, set()).add(kept)
     result: list[tuple[str, str]] = []

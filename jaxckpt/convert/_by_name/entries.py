@@ -1,4 +1,4 @@
-"""The things to pair by name: layers, shares of fused layers, and slices of stacked ones."""
+"""The entries to pair by name: layers, parts of fused layers, and slices of stacked layers."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 from jaxckpt._errors import CheckpointError
 from jaxckpt._models.layers import LayerConfig
-from jaxckpt._models.model import Place
+from jaxckpt._models.model import COLLECTIONS, Place
 from jaxckpt._models.weights import WeightLeaf
 from jaxckpt.convert._by_name.stacks import find_stacks
 from jaxckpt.convert._by_name.words import Words, components, words
@@ -17,25 +17,28 @@ from jaxckpt.convert._layers.target import TargetLayer
 from jaxckpt.convert._transforms.fused import FusedSlice, fused_slices
 
 _Layer = TypeVar("_Layer", SourceLayer, TargetLayer)
-# A new name may be a leaf's whole path, as reports give it.
-_ROOTS = (["params"], ["batch_stats"])
+# `rename` may give a leaf's whole path, as a report prints it, which starts with a collection.
+_COLLECTIONS = [[name] for name in COLLECTIONS]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Entry(Generic[_Layer]):
-    """A layer, or a share of its outputs, under the name by which it is matched.
+    """A layer, or one part of a fused layer, with the name by which it is matched.
 
     Attributes:
-        outputs: For a share, how many outputs the whole layer has.
-        stacked: For a slice of a stack, how many of its parts name the stack.
-        skipped: Whether `skip` names all of it.
+        parts: The components of its name.
+        words: Its normalised name.
+        skipped: Whether `skip` names all its tensors or leaves.
+        fused_slice: For a part of a fused layer, which of the outputs it has.
+        outputs: For a part of a fused layer, how many outputs the whole layer has.
+        stacked: For a slice of a stack of layers, how many of `parts` name the stack.
     """
 
     layer: _Layer
     parts: Place
     words: Words
     skipped: bool
-    share: FusedSlice | None = None
+    fused_slice: FusedSlice | None = None
     outputs: int = 0
     stacked: int = 0
 
@@ -45,15 +48,16 @@ TargetEntry = Entry[TargetLayer]
 
 
 def source_entries(layers: Sequence[SourceLayer], rules: ConversionRules) -> list[SourceEntry]:
+    """Returns an entry for each layer, or for each part of one that `layouts` splits."""
     entries = []
     for layer in layers:
         parts = components(layer.name)
-        parts = parts[1:] if layer.name != layer.torch_name and parts[:1] in _ROOTS else parts
+        parts = parts[1:] if layer.name != layer.torch_name and parts[:1] in _COLLECTIONS else parts
         skipped = all(map(rules.skips_tensor, layer.stored()))
         entry = Entry(layer, tuple(parts), words(parts), skipped)
         given = rules.layouts_for(layer.torch_name, layer.name, *layer.stored())
         if "split" in given and layer.kind == "kernel":
-            entries += divided(entry, given["split"], _source_outputs(layer, given))
+            entries += split_entry(entry, given["split"], _source_outputs(layer, given))
         else:
             entries.append(entry)
     return entries
@@ -65,12 +69,12 @@ def _source_outputs(layer: SourceLayer, given: Mapping[str, str]) -> int:
     first, second = layer.shape()[:2]
     if "linear" in given or layer.config.operation or len(layer.shape()) > 2:
         return first
-    # Projections are fused to give more outputs than inputs.
+    # A fused projection has more outputs than inputs.
     return second if "in_out" in given else max(first, second)
 
 
-def divided(entry: Entry[_Layer], text: str, outputs: int) -> list[Entry[_Layer]]:
-    """Returns the shares that `a,b,c`, `a=64,b=16,c=16` or `a,b,c:<heads>` describes."""
+def split_entry(entry: Entry[_Layer], text: str, outputs: int) -> list[Entry[_Layer]]:
+    """Returns the parts that `a,b,c`, `a=64,b=16,c=16` or `a,b,c:<heads>` describes."""
     listed, _, heads = text.partition(":")
     items = [item.partition("=") for item in listed.split(",")]
     groups, even = int(heads or 1), outputs // len(items)
@@ -82,20 +86,21 @@ def divided(entry: Entry[_Layer], text: str, outputs: int) -> list[Entry[_Layer]
         )
     parent = entry.words[: len(entry.words) - len(words(entry.parts[-1:]))]
     found = []
-    for (name, _, _), share in zip(items, fused_slices(widths, groups), strict=True):
+    for (name, _, _), fused_slice in zip(items, fused_slices(widths, groups), strict=True):
         own = tuple(components(name))
         named = dataclasses.replace(entry, parts=entry.parts[:-1] + own, words=parent + words(own))
-        found.append(dataclasses.replace(named, share=share, outputs=outputs))
+        found.append(dataclasses.replace(named, fused_slice=fused_slice, outputs=outputs))
     return found
 
 
 def target_entries(
     leaves: Sequence[WeightLeaf],
-    facts: Mapping[Place, LayerConfig],
+    configs: Mapping[Place, LayerConfig],
     sources: Sequence[SourceEntry],
     rules: ConversionRules,
     notes: list[str],
 ) -> list[TargetEntry]:
+    """Returns the target's entries, and adds a sentence to `notes` for each stack it finds."""
     stacks = find_stacks(leaves, [(source.words, source.layer) for source in sources])
     sliced, names = [], {}
     for leaf in leaves:
@@ -107,14 +112,15 @@ def target_entries(
             continue
         family, numbers, axis = stacks[start]
         for index, number in enumerate(numbers):
-            sliced.append(piece := leaf.slice(axis, index))
+            piece = leaf.slice(axis, index)
+            sliced.append(piece)
             names[piece] = (len(start), (*family, number))
     notes += [
         f"{'/'.join(start)} stacks {len(numbers)} layers along axis {axis}, in PyTorch's order."
         for start, (_, numbers, axis) in stacks.items()
     ]
     entries = []
-    for layer in target_layers(sliced, facts, (source.layer for source in sources)):
+    for layer in target_layers(sliced, configs, (source.layer for source in sources)):
         length, family = names.get(layer.main_leaf, (0, ()))
         skipped = all(map(rules.skips_leaf, layer.leaves.values()))
         entry = Entry(
@@ -123,7 +129,7 @@ def target_entries(
         given = rules.layouts_for("/".join(layer.parts), layer.main_leaf.name)
         if "join" in given and layer.kind == "kernel":
             outputs = layer.size("bias") if "bias" in layer.leaves else layer.shape()[-1]
-            entries += divided(entry, given["join"], outputs)
+            entries += split_entry(entry, given["join"], outputs)
         else:
             entries.append(entry)
     return entries

@@ -1,4 +1,7 @@
-"""Finds the dense layers that may read or make a flattened image, which only the caller knows."""
+"""Finds the dense layers whose input may be a flattened image, or whose output may become one.
+
+Such a layer's features need reordering, and its shapes do not show that, so the caller is asked.
+"""
 
 import dataclasses
 import math
@@ -7,12 +10,14 @@ from collections.abc import Sequence
 from jaxckpt.convert._by_name.layouts import EntryPair, LayoutQuestion
 from jaxckpt.convert._layers.layer_kind import LayerMatch
 
-# A convolution with no more input channels than this reads pictures, not a dense layer's outputs.
-_COLOURS = 4
+# A convolution with at most this many input channels reads pixels, not a dense layer's output.
+_MOST_IMAGE_CHANNELS = 4
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Kernel:
+class _MatchedKernel:
+    """A matched dense layer or convolution. `rank` counts its spatial axes."""
+
     pair: EntryPair
     outputs: int
     inputs: int
@@ -22,9 +27,10 @@ class _Kernel:
 def flattening_questions(
     pairs: Sequence[EntryPair], matches: Sequence[LayerMatch], ordered: bool
 ) -> list[LayoutQuestion]:
-    """Returns a question for each such layer that `layouts` says nothing of.
+    """Returns a question for each such layer that has no entry in `layouts`.
 
     Args:
+        matches: The chosen match for each pair.
         ordered: Whether the pairs are in the order in which the module defines its layers.
     """
     kernels, widths = [], set()
@@ -36,8 +42,8 @@ def flattening_questions(
             widths.add(source.shape()[-1])
         elif match.target.kind == "kernel":
             outputs, inputs = match.layout.features(source.shape())
-            outputs = len(pair.source.share) if pair.source.share else outputs
-            kernels.append(_Kernel(pair, outputs, inputs, len(source.shape()) - 2))
+            outputs = len(pair.source.fused_slice) if pair.source.fused_slice else outputs
+            kernels.append(_MatchedKernel(pair, outputs, inputs, len(source.shape()) - 2))
     questions = {}
     for index, kernel in enumerate(kernels if any(kernel.rank for kernel in kernels) else ()):
         pair = kernel.pair
@@ -46,8 +52,9 @@ def flattening_questions(
         before = kernels[:index][-1:] if ordered else []
         after = kernels[index + 1 :][:1] if ordered else []
         others = kernels[:index] + kernels[index + 1 :]
-        if answers := _answers(kernel, before, after, others, widths):
-            # An entry for this layer takes the place of the one that it has.
+        answers = _answers(kernel, before, after, others, widths)
+        if answers:
+            # The suggested entry replaces the layer's present one, so it must repeat any split.
             kept = f"split:{pair.given['split']} " if "split" in pair.given else ""
             questions[pair.source.layer] = [kept + answer for answer in (*answers, "linear")]
     flattened = {
@@ -60,8 +67,8 @@ def flattening_questions(
         size = math.prod(match.target.main_leaf.shape)
         if match.source.kind == "norm" and size in flattened and not _is_answered(pair):
             questions[match.source] = [flattened[size], "linear"]
-    doubt = "may read or make a flattened image, whose channels come first only in PyTorch"
-    return [LayoutQuestion(layer, doubt, tuple(answers)) for layer, answers in questions.items()]
+    reason = "may take or give a flattened image, which only PyTorch stores channels first"
+    return [LayoutQuestion(layer, reason, tuple(answers)) for layer, answers in questions.items()]
 
 
 def _is_answered(pair: EntryPair) -> bool:
@@ -69,13 +76,19 @@ def _is_answered(pair: EntryPair) -> bool:
 
 
 def _answers(
-    kernel: _Kernel,
-    before: list[_Kernel],
-    after: list[_Kernel],
-    others: list[_Kernel],
+    kernel: _MatchedKernel,
+    before: list[_MatchedKernel],
+    after: list[_MatchedKernel],
+    others: list[_MatchedKernel],
     widths: set[int],
 ) -> list[str]:
-    """Returns the layouts that the sizes allow, those that make a square image first."""
+    """Returns the layouts that the sizes allow, with those that imply a square image first.
+
+    Args:
+        before, after: The kernel just before this one, and just after, if the order is known.
+        others: Every other kernel.
+        widths: The output sizes of the embeddings and the recurrent layers.
+    """
     made, taken = widths | {other.outputs for other in others}, {other.inputs for other in others}
     unfed = [other for other in others if other.inputs not in made]
     found = [
@@ -86,7 +99,7 @@ def _answers(
     found += [
         (f"unflatten:{other.inputs}", True)
         for other in (after if kernel.outputs in taken else after + unfed)
-        if other.rank and _COLOURS < other.inputs < kernel.outputs
+        if other.rank and _MOST_IMAGE_CHANNELS < other.inputs < kernel.outputs
         if _is_square(kernel.outputs / other.inputs, other.rank)
     ]
     return list(dict.fromkeys(answer for answer, _ in sorted(found, key=lambda item: not item[1])))

@@ -1,4 +1,4 @@
-"""Finds the leftovers that look like one fused layer and its parts, or like a tied head."""
+"""Finds unmatched layers that look like a fused layer and its parts, or like a tied head."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,26 +12,30 @@ _USUAL_ORDER: list[Words] = [("query",), ("key",), ("value",)]
 
 
 def likely_layouts(pairing: Pairing) -> dict[str, str]:
-    """Returns a `split` or a `join` for each layer that nothing fits, but several add up to."""
+    """Suggests a `split` or a `join` for each unmatched layer whose size is the sum of others."""
     fitted = {*pairing.candidates, *(s for found in pairing.candidates.values() for s in found)}
     sources, targets = _kernels(pairing.sources), _kernels(pairing.targets)
     targets.sort(key=lambda target: natural_order(target.layer.name))
     found = {}
     for kind, wholes, others in (("split", sources, targets), ("join", targets, sources)):
         for whole in wholes:
-            if whole not in fitted and (parts := next(_parts(whole, others), None)):
+            parts = None if whole in fitted else next(_parts(whole, others), None)
+            if parts:
                 name = whole.layer.torch_name if kind == "split" else "/".join(whole.parts)
                 found[name] = f"{kind}:{_listed(whole, parts)}"
     return found
 
 
 def _kernels(entries: Sequence[Entry[Any]]) -> list[Entry[Any]]:
-    return [e for e in entries if e.layer.kind == "kernel" and not e.skipped and e.share is None]
+    return [
+        e for e in entries if e.layer.kind == "kernel" and not e.skipped and e.fused_slice is None
+    ]
 
 
 def _parts(whole: Entry[Any], others: list[Entry[Any]]) -> Iterator[list[Entry[Any]]]:
+    """Yields the groups of `others` whose sizes add up to that of `whole`, the likeliest first."""
     parent = whole.words[: -1 - isinstance(whole.words[-1], int)] if whole.words else ()
-    near = [other for other in others if _holds(other.words, parent)] or others
+    near = [other for other in others if _contains(other.words, parent)] or others
     named = [other for name in _USUAL_ORDER for other in near if other.words[-1:] == name]
     groups = [named, near]
     for shape in dict.fromkeys(other.layer.shape() for other in near):
@@ -42,11 +46,12 @@ def _parts(whole: Entry[Any], others: list[Entry[Any]]) -> Iterator[list[Entry[A
             yield group
 
 
-def _holds(name: Words, part: Words) -> bool:
+def _contains(name: Words, part: Words) -> bool:
     return any(name[at : at + len(part)] == part for at in range(len(name)))
 
 
 def _listed(whole: Entry[Any], parts: list[Entry[Any]]) -> str:
+    """Returns the names of the parts as `layouts` takes them, with sizes if these are unequal."""
     if len({part.layer.size() for part in parts}) == 1:
         return ",".join(part.parts[-1] for part in parts)
     inputs = whole.layer.size() // max(whole.layer.shape()[0], whole.layer.shape()[-1])
@@ -54,7 +59,7 @@ def _listed(whole: Entry[Any], parts: list[Entry[Any]]) -> str:
 
 
 def likely_ties(pairing: Pairing) -> dict[str, str]:
-    """Returns, for each leftover kernel that an embedding table would fill, that table."""
+    """Suggests an entry for `tied` for each unmatched kernel that an embedding table would fill."""
     tables = [s.layer for target, s in pairing.pairs.items() if target.layer.kind == "embedding"]
     return {
         ".".join((*target.parts, "weight")): table.stored()[0]

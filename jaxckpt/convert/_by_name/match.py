@@ -8,8 +8,8 @@ from jaxckpt.convert._by_name import advice, fusion
 from jaxckpt.convert._by_name.entries import (
     SourceEntry,
     TargetEntry,
-    divided,
     source_entries,
+    split_entry,
     target_entries,
 )
 from jaxckpt.convert._by_name.flattening import flattening_questions
@@ -26,10 +26,13 @@ def match_by_name(
     *,
     after_run: bool = False,
 ) -> None:
-    """Adds to `matching` what names and shapes say of these tensors and leaves.
+    """Matches the named tensors with `leaves`, and adds the results to `matching`.
+
+    Args:
+        after_run: Whether these are what matching by running left over. It changes only the advice.
 
     Raises:
-        ConversionError: If they leave a choice.
+        ConversionError: If names and shapes allow more than one answer.
     """
     rules, ordered = matching.rules, matching.tensors.is_ordered()
     sources = source_entries(matching.source_layers(names), rules)
@@ -48,14 +51,15 @@ def match_by_name(
     position = {source: index for index, source in enumerate(sources)}
     pairs = [EntryPair.of(source, target, rules) for target, source in pairing.pairs.items()]
     pairs.sort(key=lambda pair: position[pair.source])
-    forms = LayoutChooser([pair for pair in pairs if pair.matches])
-    matches = forms.settle()
-    questions = forms.questions + flattening_questions(forms.pairs, matches, ordered)
+    chooser = LayoutChooser([pair for pair in pairs if pair.matches])
+    matches = chooser.choose_all()
+    questions = chooser.questions + flattening_questions(chooser.pairs, matches, ordered)
     skipped = {pair.source.layer for pair in pairs if pair.source.skipped or pair.target.skipped}
-    if questions := [question for question in questions if question.source not in skipped]:
+    questions = [question for question in questions if question.source not in skipped]
+    if questions:
         raise ConversionError(f"{advice.which_layout(questions)}\n{remedy}")
     matching.matches += matches
-    matching.assumptions += forms.notes()
+    matching.assumptions += chooser.notes()
     matching.mismatched |= {
         pair.target.layer: pair.source.layer for pair in pairs if not pair.matches
     }
@@ -66,10 +70,10 @@ def match_by_name(
 
 
 def _unpacked(source: SourceEntry, targets: Sequence[TargetEntry]) -> list[SourceEntry]:
-    """Divides `MultiheadAttention`'s stacked projection, unless the target has it stacked too."""
+    """Splits `MultiheadAttention`'s stacked projection, unless the target stacks it too."""
     layer = source.layer
-    if not layer.is_packed_qkv or source.share is not None:
+    if not layer.is_packed_qkv or source.fused_slice is not None:
         return [source]
-    fused_slices = divided(source, "query,key,value", layer.shape()[0])
-    has_query = any(t.words[-1:] == ("query",) and fits(fused_slices[0], t) for t in targets)
-    return fused_slices if has_query or not any(fits(source, t) for t in targets) else [source]
+    parts = split_entry(source, "query,key,value", layer.shape()[0])
+    has_query = any(t.words[-1:] == ("query",) and fits(parts[0], t) for t in targets)
+    return parts if has_query or not any(fits(source, t) for t in targets) else [source]

@@ -1,4 +1,4 @@
-"""Pairs source and target layers by their names, then by shapes where only one fits."""
+"""Pairs source and target entries by their names, and then by shape where only one fits."""
 
 import collections
 import dataclasses
@@ -18,11 +18,12 @@ _LONGEST_PREFIX = 3
 
 @dataclasses.dataclass
 class Pairing:
-    """Takes pairs out of `sources` and `targets`, which end up holding the leftovers.
+    """Moves pairs out of `sources` and `targets`, which end up holding the unmatched entries.
 
     Attributes:
-        pairs: Each target's source. A pair that names alone have made may not fit.
-        candidates: For each target that shapes leave a choice for, the sources that fit.
+        notes: Receives a sentence for each assumption.
+        pairs: The source of each target. A pair that was made by name may not fit in shape.
+        candidates: For each unmatched target that some sources fit, those sources.
     """
 
     sources: list[SourceEntry]
@@ -36,10 +37,10 @@ class Pairing:
         self._names = {entry: entry.words for entry in entries}
 
     def run(self) -> None:
-        # What the caller has spelt out in full is not doubted.
-        self._pair_equal(lambda s: _is_spelt_out(s) and s.parts, lambda t: t.parts)
+        # A name that the caller gave with `rename` is matched exactly, with its numbers.
+        self._pair_equal(lambda s: _is_renamed_explicitly(s) and s.parts, lambda t: t.parts)
         self._drop_prefixes()
-        self._names = self._doubting(self._names)
+        self._names = self._without_unreliable_numbers(self._names)
         for key in (self._names.__getitem__, lambda entry: spelling(self._names[entry])):
             self._pair_equal(key, key)
         self._pair_by_shape()
@@ -58,6 +59,7 @@ class Pairing:
         source_key: Callable[[SourceEntry], Hashable],
         target_key: Callable[[TargetEntry], Hashable],
     ) -> None:
+        """Pairs the entries whose keys are equal, and unique on each side."""
         sources, targets = collections.defaultdict(list), collections.defaultdict(list)
         for source in self.sources:
             sources[source_key(source)].append(source)
@@ -72,17 +74,20 @@ class Pairing:
         )
 
     def _drop_prefixes(self) -> None:
-        """Sets aside a start, such as `transformer` or Haiku's module, that only one side has."""
+        """Removes the prefix on each side, such as `transformer`, that makes the most names equal.
+
+        Nothing is removed unless one choice of prefixes beats every other, including removing none.
+        """
         ends: dict[Words, list[Words]] = collections.defaultdict(list)
         for source in self.sources:
-            for start, end in _cuts(source.words) if not source.skipped else ():
+            for start, end in _prefix_splits(source.words) if not source.skipped else ():
                 ends[end].append(start)
         gains = collections.Counter(
-            (theirs, ours)
+            (in_source, in_target)
             for target in self.targets
-            for ours, end in _cuts(target.words)
-            for theirs in ends.get(end, ())
-            if not theirs or theirs[-1:] != ours[-1:]
+            for in_target, end in _prefix_splits(target.words)
+            for in_source in ends.get(end, ())
+            if not in_source or in_source[-1:] != in_target[-1:]
         )
         plain = gains.pop(((), ()), 0)
         (best, gain), (_, second) = [*gains.most_common(2), (None, 0), (None, 0)][:2]
@@ -92,43 +97,51 @@ class Pairing:
             for entry in entries:
                 if entry.words[: len(start)] == start:
                     self._names[entry] = entry.words[len(start) :]
-        theirs, ours = (".".join(map(str, start)) or "the root" for start in best)
-        self.notes.append(f"{theirs} in the source is {ours} in the target.")
+        in_source, in_target = (".".join(map(str, start)) or "the root" for start in best)
+        self.notes.append(f"{in_source} in the source is {in_target} in the target.")
 
-    def _doubting(self, names: dict[Entry[Any], Words]) -> dict[Entry[Any], Words]:
-        """Returns names whose numbers no longer match where the two sides count differently.
+    def _without_unreliable_numbers(
+        self, names: dict[Entry[Any], Words]
+    ) -> dict[Entry[Any], Words]:
+        """Returns `names`, changed so that numbers do not match where the sides count differently.
 
-        `conv1` is the first of its kind in PyTorch, but `Conv_1` is the second in Linen. And a
-        `Sequential` gives its activations numbers too.
+        `conv1` is the first convolution in PyTorch, but `Conv_1` is the second in Linen. And a
+        `Sequential` numbers its activations too.
         """
-        theirs, ours = (_numbering([names[entry] for entry in side]) for side in self._sides())
-        doubted = {
+        in_source, in_target = (
+            _numbering([names[entry] for entry in side]) for side in self._sides()
+        )
+        unreliable = {
             start
-            for start, numbers in theirs.items()
-            if start in ours and not _count_alike(numbers, ours[start])
+            for start, numbers in in_source.items()
+            if start in in_target and not _count_alike(numbers, in_target[start])
         }
         return names | {
             source: tuple(
-                f"#{word}" if isinstance(word, int) and names[source][:index] in doubted else word
+                f"#{word}"
+                if isinstance(word, int) and names[source][:index] in unreliable
+                else word
                 for index, word in enumerate(names[source])
             )
             for source in self.sources
         }
 
     def _pair_by_shape(self) -> None:
-        """Takes each pair that fits only each other, looking within ever wider modules."""
+        """Pairs the entries that fit only each other, looking within ever larger modules."""
         sources = [source for source in self.sources if not source.skipped]
         fit = functools.cache(lambda source, target: fits(source.entry, target.entry))
-        kinds = [_Kind(source) for source in sources]
+        kinds = [_ShapeKey(source) for source in sources]
         fitting = {
             target: [kind.entry for kind in kinds if fit(kind, own)]
             for target in self.targets
             # Caches and other such variables are filled by name only.
             if not target.skipped and target.layer.main_leaf.purpose != "other"
-            for own in [_Kind(target)]
+            for own in [_ShapeKey(target)]
         }
-        # Under modules of other names, the last numbers have not been compared yet.
-        lasts = self._doubting({entry: last_name(name) for entry, name in self._names.items()})
+        # Where the parents' names differ, the numbers of the last names have not been checked yet.
+        lasts = self._without_unreliable_numbers(
+            {entry: last_name(name) for entry, name in self._names.items()}
+        )
         found: dict[TargetEntry, SourceEntry] = {}
         deepest = max(map(len, self._names.values()), default=0)
         for depth in reversed(range(deepest + 1)):
@@ -138,7 +151,8 @@ class Pairing:
                     for entry, name in self._names.items()
                     if len(name) >= depth
                 }
-                if sole := _sole_fits(fitting, keys):
+                sole = _sole_fits(fitting, keys)
+                if sole:
                     found |= sole
                     taken = set(sole.values())
                     fitting = {
@@ -152,11 +166,11 @@ class Pairing:
             listed = [
                 f"{target.layer.name} is {found[target].layer.torch_name}" for target in found
             ]
-            self.notes.append(f"From their shapes, {some(listed)}.")
+            self.notes.append(f"Matched by shape: {some(listed)}.")
 
 
-class _Kind:
-    """An entry, equal to every other that fits the same things."""
+class _ShapeKey:
+    """A cache key for `fits`: entries with equal keys fit the same entries."""
 
     def __init__(self, entry: Entry[Any]) -> None:
         self.entry, layer = entry, entry.layer
@@ -168,23 +182,26 @@ class _Kind:
             layer.main_leaf.parts[-1] if hasattr(layer, "main_leaf") else bool(layer.fold),
             layer.config.operation,
             layer.config.attributes.get("transpose_kernel"),
-            entry.share,
+            entry.fused_slice,
             frozenset(_DIRECTIONS.intersection(entry.words)),
         )
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Kind) and self._key == other._key
+        return isinstance(other, _ShapeKey) and self._key == other._key
 
     def __hash__(self) -> int:
         return hash(self._key)
 
 
 def fits(source: SourceEntry, target: TargetEntry) -> bool:
+    """Whether the shapes let `source` fill `target`, and their RNN directions do not conflict."""
     if _DIRECTIONS.issubset([*source.words, *target.words]):
         return False
     return bool(
         layer_matches(
-            source.layer, target.layer, Layout(source_slice=source.share, target_slice=target.share)
+            source.layer,
+            target.layer,
+            Layout(source_slice=source.fused_slice, target_slice=target.fused_slice),
         )
     )
 
@@ -192,6 +209,7 @@ def fits(source: SourceEntry, target: TargetEntry) -> bool:
 def _sole_fits(
     fitting: dict[TargetEntry, list[SourceEntry]], keys: dict[Entry[Any], tuple[Words, Words]]
 ) -> dict[TargetEntry, SourceEntry]:
+    """Returns the pairs that fit only each other among the entries with the same key."""
     near = {
         target: [source for source in options if keys.get(source) == keys[target]]
         for target, options in fitting.items()
@@ -201,19 +219,19 @@ def _sole_fits(
     return {t: options[0] for t, options in near.items() if len(options) == 1 == wanted[options[0]]}
 
 
-def _is_spelt_out(source: SourceEntry) -> bool:
+def _is_renamed_explicitly(source: SourceEntry) -> bool:
     name, origin = source.layer.name, source.layer.torch_name
     return "/" in name or components(name)[-1:] != components(origin)[-1:]
 
 
-def _cuts(name: Words) -> list[tuple[Words, Words]]:
-    """Returns the ways to take some words, but no number, off the start of a name."""
+def _prefix_splits(name: Words) -> list[tuple[Words, Words]]:
+    """Returns the ways to split a name into a short prefix with no number, and the rest."""
     lengths = range(min(_LONGEST_PREFIX, len(name) - 1) + 1)
     return [(name[:n], name[n:]) for n in lengths if all(isinstance(w, str) for w in name[:n])]
 
 
 def _numbering(names: Sequence[Words]) -> dict[Words, set[int]]:
-    """Like `families`. A name with no number counts as 0, as the first of its kind in Haiku."""
+    """Like `families`, but a name with no number counts as 0, as Haiku's first `linear` does."""
     found = families(names)
     for name in names:
         for length in range(1, len(name) + 1):

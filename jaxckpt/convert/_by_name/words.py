@@ -1,4 +1,4 @@
-"""Layer names in a form that is the same for PyTorch's, Flax's and Haiku's habits."""
+"""Normalises layer names, so that PyTorch's, Flax's and Haiku's spellings compare equal."""
 
 import itertools
 import re
@@ -26,7 +26,7 @@ def components(name: str) -> list[str]:
 
 
 def words(parts: Iterable[str]) -> Words:
-    """Gives `("block", 0, "query")` for both `blocks.0.q_proj` and `Block_0/query`."""
+    """Returns `("block", 0, "query")` for both `blocks.0.q_proj` and `Block_0/query`."""
     found: list[str | int] = []
     for part in parts:
         text = re.sub(r"(?<=[^\W\d_])_+(?=[^\W\d_])", "", part.casefold())
@@ -35,15 +35,16 @@ def words(parts: Iterable[str]) -> Words:
     result: list[str | int] = []
     for word, following in itertools.zip_longest(found, found[1:]):
         if isinstance(word, str) and isinstance(following, int):
-            # A `Sequential` numbers its children bare in PyTorch, and as `layers` in Flax.
-            result += [] if (word := word.removesuffix("s")) == "layer" else [word]
+            # A `Sequential` calls its first child `0` in PyTorch, and `layers_0` in Flax.
+            if word not in ("layer", "layers"):
+                result.append(word.removesuffix("s"))
         elif word != "cell" or len(found) == 1:
             result.append(word)
     return tuple(result)
 
 
 def spelling(name: Words) -> str:
-    """Returns a text in which it no longer shows where one module's name ends."""
+    """Joins the words of a name, so that `self_attn.q` and `self.attn.q` compare equal."""
     return "".join(f"<{word}>" if isinstance(word, int) else word for word in name)
 
 
@@ -54,12 +55,13 @@ def last_name(name: Words) -> Words:
 
 
 def shared_start(first: Sequence[object], second: Sequence[object]) -> int:
+    """Returns the length of the common prefix."""
     pairs = zip(first, second, strict=False)
     return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 def families(names: Iterable[Words]) -> dict[Words, set[int]]:
-    """Returns the numbers that follow each start of a name."""
+    """Returns, for each prefix that a number follows in some name, all such numbers."""
     found: dict[Words, set[int]] = {}
     for name in names:
         for index, word in enumerate(name):
@@ -69,4 +71,5 @@ def families(names: Iterable[Words]) -> dict[Words, set[int]]:
 
 
 def natural_order(name: str) -> list[str]:
+    """A sort key that puts `Dense_2` before `Dense_10`."""
     return [piece.zfill(20) if piece.isdigit() else piece for piece in re.split(r"(\d+)", name)]

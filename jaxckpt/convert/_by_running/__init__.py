@@ -1,6 +1,8 @@
-"""Matching by running both models, and checking that they agree.
+"""Matches layers by running both models, and checks that their outputs agree.
 
-`torch_run` records what each PyTorch layer takes and gives. `tracing` turns the Flax model into a
-`graph` whose weights can be filled in one layer at a time. `search` does that, trying `options`
-until each layer gives what PyTorch's gave, and `diagnosis` explains where none does.
+`match` drives the steps. `torch_run` records the input and output of each PyTorch layer. `tracing`
+turns the Flax model into a graph whose weights can be set one layer at a time, and `slots` lists
+its layers in the order in which they run. `search` gives each slot one of its `choices`, until each
+reproduces what a PyTorch layer did. `validation` then compares the whole models, and `diagnosis`
+explains any difference.
 """

@@ -1,4 +1,4 @@
-"""Compares activations whose axes the two frameworks order differently."""
+"""Compares Flax's activations with PyTorch's, whose axes may be in another order."""
 
 import dataclasses
 import itertools
@@ -14,12 +14,12 @@ from jaxckpt.convert._transforms.views import squeezed
 _PROBES = np.random.default_rng(0).random(256)
 _HIGHEST_RANK = 6
 UNRELATED = 0.5
-"""An error over this no longer shows that two arrays have anything to do with each other."""
+"""Above this relative error two arrays are unrelated, and the size of the error means nothing."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Activation:
-    """An activation, with its root mean square, which no rearrangement changes."""
+    """An array with its root mean square, which is the same in every order of axes."""
 
     array: HostArray
     rms: float
@@ -29,7 +29,8 @@ class Activation:
         array = np.asarray(values)
         wide = np.promote_types(np.float32, array.dtype if array.itemsize > 2 else np.float32)
         array = np.asarray(array, wide, order="C")
-        if not math.isfinite(norm := _norm(array)):
+        norm = _norm(array)
+        if not math.isfinite(norm):
             norm = _norm(array[np.isfinite(array)])
         return Activation(array, norm / math.sqrt(array.size or 1))
 
@@ -39,34 +40,35 @@ def _norm(array: HostArray) -> float:
     return math.sqrt(np.einsum("i,i", flat, flat, dtype=np.float64))
 
 
-def relative_error(ours: HostArray, theirs: HostArray) -> float:
+def relative_error(flax: HostArray, torch: HostArray) -> float:
     """Returns the relative L2 error. Equal infinities agree, and NaN agrees with nothing."""
-    finite = np.isfinite(theirs)
+    finite = np.isfinite(torch)
     if not finite.all():
-        if not np.array_equal(ours[~finite], theirs[~finite]):
+        if not np.array_equal(flax[~finite], torch[~finite]):
             return math.inf
-        ours, theirs = ours[finite], theirs[finite]
-    difference = _norm(ours - theirs)
-    return difference / (_norm(theirs) or 1) if math.isfinite(difference) else math.inf
+        flax, torch = flax[finite], torch[finite]
+    difference = _norm(flax - torch)
+    return difference / (_norm(torch) or 1) if math.isfinite(difference) else math.inf
 
 
-def _layouts(shape: tuple[int, ...], theirs: HostArray) -> Iterator[HostArray]:
-    """Yields views of `theirs` whose elements may be in the order of an array of `shape`."""
+def _layouts(shape: tuple[int, ...], torch: HostArray) -> Iterator[HostArray]:
+    """Yields the views of `torch` whose elements might be in the order of an array of `shape`."""
     size = math.prod(shape)
-    theirs, shape = theirs.squeeze(), squeezed(shape)
-    if theirs.size == size:
-        for axes in _orders(theirs.ndim):
-            yield theirs.transpose(axes)
-        for axes in _orders(len(shape))[1:] if sorted(shape) != sorted(theirs.shape) else ():
-            yield theirs.reshape([shape[axis] for axis in axes]).transpose(np.argsort(axes))
-    # Positions, say, are often given once for the whole batch.
-    elif shape[1:] == theirs.shape:
-        yield np.broadcast_to(theirs, shape)
-    elif theirs.size and shape == theirs.shape[1:] and (theirs == theirs[0]).all():
-        yield theirs[0, ...]
+    torch, shape = torch.squeeze(), squeezed(shape)
+    if torch.size == size:
+        for axes in _orders(torch.ndim):
+            yield torch.transpose(axes)
+        for axes in _orders(len(shape))[1:] if sorted(shape) != sorted(torch.shape) else ():
+            yield torch.reshape([shape[axis] for axis in axes]).transpose(np.argsort(axes))
+    # One side may lack the batch axis, as positions often do.
+    elif shape[1:] == torch.shape:
+        yield np.broadcast_to(torch, shape)
+    elif torch.size and shape == torch.shape[1:] and (torch == torch[0]).all():
+        yield torch[0, ...]
 
 
 def _orders(rank: int) -> list[tuple[int, ...]]:
+    """Returns the orders of axes to try: unchanged, then channels last, then all the others."""
     axes = tuple(range(rank))
     usual = [axes, (0, *axes[2:], 1), (*axes[1:], 0)] if rank > 1 else [axes]
     others = itertools.permutations(axes) if rank <= _HIGHEST_RANK else ()
@@ -74,76 +76,84 @@ def _orders(rank: int) -> list[tuple[int, ...]]:
 
 
 def _probed(value: Activation) -> tuple[HostArray, HostArray]:
+    """Returns a fixed sample of flat indices, and the elements there."""
     probes = (_PROBES * value.array.size).astype(int) if value.array.size else np.zeros(0, int)
     return probes, value.array.reshape(-1)[probes]
 
 
-def _estimates(ours: Activation, theirs: Activation) -> Iterator[tuple[float, HostArray]]:
-    """Yields each layout with the root mean square of its difference at a few elements."""
-    probes, picked = _probed(ours)
-    for layout in _layouts(ours.array.shape, theirs.array) if picked.size else ():
+def _estimates(flax: Activation, torch: Activation) -> Iterator[tuple[float, HostArray]]:
+    """Yields each layout of `torch` with its error, estimated from a sample of the elements."""
+    probes, picked = _probed(flax)
+    for layout in _layouts(flax.array.shape, torch.array) if picked.size else ():
         with np.errstate(invalid="ignore"):
             difference = np.nan_to_num(picked - layout.flat[probes], nan=0)
         yield _norm(difference) / math.sqrt(len(probes)), layout
 
 
-def agreeing(ours: Activation, theirs: Activation, tolerance: float) -> HostArray | None:
-    """Returns `theirs` in the shape of `ours`, if some order of its axes makes the two agree."""
-    if abs(ours.rms - theirs.rms) > tolerance * (theirs.rms or 1):
+def agreeing(flax: Activation, torch: Activation, tolerance: float) -> HostArray | None:
+    """Returns `torch` in the shape of `flax`, if some order of its axes makes the two agree."""
+    if abs(flax.rms - torch.rms) > tolerance * (torch.rms or 1):
         return None
-    for estimate, layout in _estimates(ours, theirs):
+    for estimate, layout in _estimates(flax, torch):
         found = (
-            layout.reshape(ours.array.shape)
-            if estimate <= 4 * tolerance * (theirs.rms or 1)
+            layout.reshape(flax.array.shape)
+            if estimate <= 4 * tolerance * (torch.rms or 1)
             else None
         )
-        if found is not None and relative_error(ours.array, found) <= tolerance:
+        if found is not None and relative_error(flax.array, found) <= tolerance:
             return found
     return None
 
 
-def nearest(ours: Activation, theirs: Activation) -> tuple[float, HostArray | None]:
-    """Returns the error in the likeliest order of axes, and `theirs` in that order."""
-    estimates = list(_estimates(ours, theirs))
+def nearest(flax: Activation, torch: Activation) -> tuple[float, HostArray | None]:
+    """Returns the error in the likeliest order of axes, and `torch` in that order."""
+    estimates = list(_estimates(flax, torch))
     if not estimates:
         return math.inf, None
-    usual, layout = _usual(estimates, ours, theirs)
+    usual, layout = _usual(estimates, flax, torch)
     least, best = min(estimates, key=lambda item: item[0])
     # A wrong order can be about as near, as in an image whose values depend mostly on the channel.
-    # The scale is that of the same few elements, since others may hold most of the norm.
-    if least < min(usual / 2, UNRELATED * Activation.of(_probed(ours)[1]).rms):
+    # The scale comes from the sampled elements too, since a few others may hold most of the norm.
+    if least < min(usual / 2, UNRELATED * Activation.of(_probed(flax)[1]).rms):
         layout = best
-    found = layout.reshape(ours.array.shape)
-    return relative_error(ours.array, found), found
+    found = layout.reshape(flax.array.shape)
+    return relative_error(flax.array, found), found
 
 
 def _usual(
-    estimates: list[tuple[float, HostArray]], ours: Activation, theirs: Activation
+    estimates: list[tuple[float, HostArray]], flax: Activation, torch: Activation
 ) -> tuple[float, HostArray]:
-    """Picks a layout by its shape alone. An image has its channels last in Flax."""
-    shape = ours.array.squeeze().shape
-    ordered = estimates[1:2] + estimates if ours.array.ndim > 3 else estimates
-    is_turned = sorted(shape) == sorted(theirs.array.squeeze().shape)
-    shaped = [item for item in ordered if is_turned and item[1].shape == shape]
+    """Picks the layout that the shapes suggest. A Flax image has its channels last."""
+    shape = flax.array.squeeze().shape
+    ordered = estimates[1:2] + estimates if flax.array.ndim > 3 else estimates
+    is_permuted = sorted(shape) == sorted(torch.array.squeeze().shape)
+    shaped = [item for item in ordered if is_permuted and item[1].shape == shape]
     ending = [item for item in estimates[:2] if item[1].shape[-1:] == shape[-1:]]
     return (shaped or ending or estimates)[0]
 
 
-def channels_moved(ours: Activation, theirs: Activation, tolerance: float) -> int:
-    """Returns C if the last axis is a flattened image of C channels: last in ours, else first."""
-    mine, other = ours.array, theirs.array
-    if mine.size != other.size or not mine.ndim or mine.shape[-1:] != other.shape[-1:]:
+def channels_moved(flax: Activation, torch: Activation, tolerance: float) -> int:
+    """Returns the number of channels, if the last axes are the same image flattened in two ways.
+
+    Flax flattens with the channels last, and PyTorch with the channels first. Returns 0 otherwise.
+    """
+    flax_array, other = flax.array, torch.array
+    if (
+        flax_array.size != other.size
+        or not flax_array.ndim
+        or flax_array.shape[-1:] != other.shape[-1:]
+    ):
         return 0
-    if abs(ours.rms - theirs.rms) > tolerance * (theirs.rms or 1):
+    if abs(flax.rms - torch.rms) > tolerance * (torch.rms or 1):
         return 0
-    features = mine.shape[-1]
-    mine, other = mine.reshape(-1, features), other.reshape(-1, features)
+    features = flax_array.shape[-1]
+    flax_array, other = flax_array.reshape(-1, features), other.reshape(-1, features)
     for channels in _divisors(features)[1:-1]:
         moved = other.reshape(len(other), channels, -1).swapaxes(1, 2)
-        estimate = relative_error(mine[:2], moved[:2].reshape(-1, features))
+        estimate = relative_error(flax_array[:2], moved[:2].reshape(-1, features))
         if (
             estimate <= 4 * tolerance
-            and relative_error(mine, moved.reshape(mine.shape)) <= tolerance
+            and relative_error(flax_array, moved.reshape(flax_array.shape)) <= tolerance
         ):
             return channels
     return 0

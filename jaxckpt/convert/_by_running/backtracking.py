@@ -1,4 +1,4 @@
-"""Varies the choices in some slots until a later check passes, changing as few as it can."""
+"""Varies the choices of some slots until a later check passes, changing as few as possible."""
 
 import dataclasses
 import itertools
@@ -6,44 +6,47 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Literal, TypeAlias
 
 from jaxckpt.convert._by_running.activations import UNRELATED
-from jaxckpt.convert._by_running.assignment import Assignment, Choice
-from jaxckpt.convert._by_running.options import claim
+from jaxckpt.convert._by_running.assignment import Choice
+from jaxckpt.convert._by_running.choices import ChoiceFinder
+from jaxckpt.convert._by_running.options import source_key
 from jaxckpt.convert._by_running.slots import Slot
 
 Scope: TypeAlias = Literal["swaps", "plain", "unusual"]
-"""What a slot may take: what another now holds; any layer or share; or these reordered too."""
+"""Which choices to try: only those that the region's slots held at the start, any layer or part of
+a fused layer, or also those that reorder a layer's outputs."""
 
 _MOST_DEVIATIONS = 6
 
 
 @dataclasses.dataclass
 class Backtracker:
-    """One search over a region, from the choices that it now holds.
+    """A limited discrepancy search over some slots, starting from the choices that they hold.
 
     Attributes:
-        region: The slots to vary, with all that follow from them, in the order in which they run.
-        guessed: The slots whose own output proves nothing.
-        error: That of the check, with the choices as they now are.
+        region: The slots to vary and those that depend on them, in the order in which they run.
+        guessed: The slots whose choice cannot be checked against their own output.
+        error: Returns the error of the later check under the current assignment.
     """
 
-    assignment: Assignment
+    finder: ChoiceFinder
     region: Sequence[Slot]
     guessed: Collection[Slot]
     error: Callable[[], float]
 
     def __post_init__(self) -> None:
+        self.assignment = self.finder.assignment
         self.before = self.current()
-        self._held = {claim(choice.option) for choice in self.before.values()}
+        self._held = {source_key(choice.option) for choice in self.before.values()}
         self._tries, self._nearest, self._least = 0, self.before, 0.0
 
     def current(self) -> dict[Slot, Choice]:
         return {slot: self.assignment.chosen[slot] for slot in self.region}
 
     def repair(self, tries: int) -> bool:
-        """Leaves choices that pass in place, and returns whether there are any.
+        """Returns whether some choices pass the check, and leaves those choices in place.
 
-        If not, a much nearer miss stays, so that a model with a small fault of its own still gets
-        its siblings in the right order.
+        If none pass, it keeps any choices that at least halve the error. So a model with a small
+        bug of its own still gets its siblings in the right order.
         """
         self._least = min(self.error() / 2, UNRELATED)
         scopes: tuple[Scope, ...] = ("swaps", "plain", "unusual")
@@ -75,11 +78,12 @@ class Backtracker:
             self.assignment.take(slot, choice)
 
     def _descend(self, slots: Sequence[Slot], scope: Scope, deviations: int) -> bool:
-        """Fills the slots, with exactly `deviations` of them passing over their first choice."""
+        """Tries each way to fill `slots` in which `deviations` of them skip their first choice."""
         if deviations > len(slots) or self._tries <= 0:
             return False
         if not slots:
-            if (error := self.error()) < self._least:
+            error = self.error()
+            if error < self._least:
                 self._nearest, self._least = self.current(), error
             return error <= self.assignment.tolerance
         choices = itertools.islice(self._choices(slots[0], scope), None if deviations else 1)
@@ -94,21 +98,22 @@ class Backtracker:
         return False
 
     def _choices(self, slot: Slot, scope: Scope) -> Iterator[Choice]:
-        """Yields the earlier choice if it can still be made, and then the others."""
+        """Yields the slot's original choice if that is still possible, and then the others."""
         assignment, before, unusual = self.assignment, self.before[slot], scope == "unusual"
         if slot not in self.guessed:
-            found = assignment.proven(slot, before.option, unusual=unusual)
+            found = self.finder.passing_choices(slot, before.option, unusual=unusual)
         elif not before.option and slot.layer.main_leaf.purpose != "other":
             found = iter([before])
         else:
-            if before.calls and (pool := assignment.pool(slot)):
-                others = assignment.from_pool(slot, pool, unusual=unusual)
+            same_inputs = self.finder.same_inputs(slot) if before.calls else {}
+            if same_inputs:
+                others = self.finder.by_input(slot, same_inputs, unusual=unusual)
             else:
-                others = assignment.by_shape(slot, unusual=unusual)
+                others = self.finder.by_shape(slot, unusual=unusual)
             rest = (choice for choice in others if choice.option != before.option)
             found = itertools.chain(filter(assignment.is_free, [before]), rest)
         unseen = set(self._held)
         for choice in found:
-            if scope != "swaps" or claim(choice.option) in unseen:
-                unseen.discard(claim(choice.option))
+            if scope != "swaps" or source_key(choice.option) in unseen:
+                unseen.discard(source_key(choice.option))
                 yield choice

@@ -1,4 +1,4 @@
-"""Says where two models part, why that is likely, and what to change."""
+"""Explains where two models diverge, the likely cause, and what to change."""
 
 import math
 from collections.abc import Iterable
@@ -9,6 +9,7 @@ from jaxckpt.convert._by_running.search import Divergence, LayerSearch
 from jaxckpt.convert._by_running.slots import Slot
 from jaxckpt.convert._layers.attributes import attribute_mismatches
 
+# A torch function is worth listing if its name contains one of these.
 _TORCH_WORDS = (
     *("relu", "elu", "silu", "mish", "sigmoid", "tanh", "soft", "hard", "glu", "pool", "pad"),
     *("interpolate", "attention", "mean", "norm", "shuffle", "lstm", "gru", "rnn"),
@@ -28,7 +29,7 @@ _SMALL = 1e-3
 
 
 def explain(search: LayerSearch, divergence: Divergence) -> tuple[str, str]:
-    """Returns a sentence on where the fault is, and one on its likely cause."""
+    """Returns a sentence on where the models diverge, and text on the likely cause."""
     slot, by = (
         divergence.slot,
         "in shape" if divergence.error == math.inf else f"by {divergence.error:.2g}",
@@ -39,11 +40,11 @@ def explain(search: LayerSearch, divergence: Divergence) -> tuple[str, str]:
     feeders = search.slots.among(search.slots.feeders if slot is None else slot.feeders)
     where = "The output" if slot is None else f"The input of {_name_of(search, slot)}"
     if slot is not None and divergence.error == math.inf and slot.io and slot.io.input is not None:
-        ours, theirs = (
+        flax, torch = (
             search.assignment.graph.shape(slot.io.input),
             divergence.call and divergence.call.input,
         )
-        by += f": {list(ours)} in Flax, {list(theirs.array.shape)} in PyTorch" if theirs else ""
+        by += f": {list(flax)} in Flax, {list(torch.array.shape)} in PyTorch" if torch else ""
     return f"{where} differs {by}.", _cause_between(search, feeders, divergence)
 
 
@@ -65,8 +66,10 @@ def _attributes(search: LayerSearch, slots: Iterable[Slot], agrees: bool | None)
 
 
 def _own_cause(search: LayerSearch, slot: Slot, divergence: Divergence) -> str:
+    """Explains why a layer's output differs although its input agrees."""
     found = _attributes(search, [slot], False)
-    if causes := [text for attribute, text in found.items() if attribute != "num_heads"]:
+    causes = [text for attribute, text in found.items() if attribute != "num_heads"]
+    if causes:
         return " ".join(causes)
     option, layer = search.assignment.chosen[slot].option, slot.layer
     if any("bias" in match.source.tensors for match in option) != ("bias" in layer.leaves):
@@ -79,9 +82,11 @@ def _own_cause(search: LayerSearch, slot: Slot, divergence: Divergence) -> str:
 
 
 def _cause_between(search: LayerSearch, feeders: list[Slot], divergence: Divergence) -> str:
+    """Explains a wrong input or output by comparing what each model runs after `feeders`."""
     slot, graph = divergence.slot, search.assignment.graph
     here = [slot] if slot is not None else []
-    if heads := _attributes(search, [*feeders[-3:], *here], True).get("num_heads"):
+    heads = _attributes(search, [*feeders[-3:], *here], True).get("num_heads")
+    if heads:
         return heads
     # A convolution's input may differ in size because one side pads it first.
     if divergence.error == math.inf and (
@@ -99,18 +104,18 @@ def _cause_between(search: LayerSearch, feeders: list[Slot], divergence: Diverge
         max((call.stop for call in calls), default=0),
         divergence.call.start if divergence.call else None,
     )
-    log = search.assignment.recording.log[slice(*span)]
-    ours = _flax_operations(ops)
-    theirs = [*dict.fromkeys(_call_text(*entry) for entry in log if _is_notable(entry[0]))]
+    log = search.finder.recording.log[slice(*span)]
+    flax = _flax_operations(ops)
+    torch = [*dict.fromkeys(_call_text(*entry) for entry in log if _is_notable(entry[0]))]
     start = _name_of(search, feeders[-1]) if feeders else "the model's input"
     end = "the output" if slot is None else slot.layer.name
     title = "between these two layers" if feeders and slot is not None else "between these two"
     lines = [
         f"the operation {title}: {start} and {end}.",
-        f"  PyTorch runs: {some(theirs, 6) or 'no activation or pooling'}",
-        f"  Flax runs: {some(ours, 6) or 'no activation or pooling'}",
+        f"  PyTorch runs: {some(torch, 6) or 'no activation or pooling'}",
+        f"  Flax runs: {some(flax, 6) or 'no activation or pooling'}",
     ]
-    return "\n".join(lines + [f"  {hint}" for hint in _hints(ours, log, feeders, slot)])
+    return "\n".join(lines + [f"  {hint}" for hint in _hints(flax, log, feeders, slot)])
 
 
 def _is_notable(function: str) -> bool:
@@ -122,6 +127,7 @@ def _call_text(function: str, settings: str) -> str:
 
 
 def _flax_operations(ops: list[Op]) -> list[str]:
+    """Names the activations and pools among `ops`, in terms that a user would recognise."""
     cubes = any(op.name == "integer_pow" and op.params["y"] == 3 for op in ops)
     names = []
     for op in ops:
@@ -135,20 +141,20 @@ def _flax_operations(ops: list[Op]) -> list[str]:
 
 
 def _hints(
-    ours: list[str], log: list[tuple[str, str]], feeders: list[Slot], slot: Slot | None
+    flax: list[str], log: list[tuple[str, str]], feeders: list[Slot], slot: Slot | None
 ) -> list[str]:
-    theirs = " ".join(f"{function}({settings})" for function, settings in log)
+    torch = " ".join(f"{function}({settings})" for function, settings in log)
     hints = []
-    if "tanh gelu" in ours and "gelu" in theirs and "tanh" not in theirs:
+    if "tanh gelu" in flax and "gelu" in torch and "tanh" not in torch:
         hints.append("Flax's gelu is the tanh form by default. Pass approximate=False.")
-    if "exact gelu" in ours and "tanh" in theirs:
+    if "exact gelu" in flax and "tanh" in torch:
         hints.append("PyTorch has the tanh form of gelu here. Pass approximate=True.")
-    if "pool" in theirs and any("_pool" in name for name in ours):
+    if "pool" in torch and any("_pool" in name for name in flax):
         hints.append(
             "PyTorch pads a pool equally on both sides, and 'SAME' may not. Give the padding as "
             "pairs, such as ((1, 1), (1, 1))."
         )
-    if any("softmax" in name for name in ours) and len(feeders) > 1:
+    if any("softmax" in name for name in flax) and len(feeders) > 1:
         hints.append("In attention, compare the head count, the scale, the mask and the positions.")
     if any(other.layer.kind == "recurrent" for other in feeders):
         hints.append("In a recurrent layer, compare batch_first, the direction and the activation.")

@@ -1,4 +1,4 @@
-"""Matches a module by running it and the Flax model."""
+"""Matches the layers of a PyTorch module and a Flax model by running both."""
 
 import dataclasses
 
@@ -8,9 +8,10 @@ from jaxckpt._models.weights import WeightLeaf
 from jaxckpt._tracing.graph import Graph
 from jaxckpt.convert._by_name.match import match_by_name
 from jaxckpt.convert._by_running.assignment import Assignment
+from jaxckpt.convert._by_running.choices import ChoiceFinder
 from jaxckpt.convert._by_running.outputs import tolerance_for
 from jaxckpt.convert._by_running.search import LayerSearch
-from jaxckpt.convert._by_running.slots import arrange, tappable
+from jaxckpt.convert._by_running.slots import find_slots, single_layer_modules
 from jaxckpt.convert._by_running.torch_run import TorchRecording, record
 from jaxckpt.convert._by_running.tracing import trace
 from jaxckpt.convert._layers.kinds import target_layers
@@ -19,31 +20,32 @@ from jaxckpt.convert._layers.matching import Matching
 from jaxckpt.convert._sources.constants import NonWeight
 from jaxckpt.convert._sources.target import explaining_flax_errors
 
-# Each layer starts from PyTorch's own input, so its error is only part of the whole model's.
-_LAYER_SHARE = 0.25
+# Each layer is given PyTorch's own input, so it is allowed only a part of the model's error.
+_LAYER_TOLERANCE_FACTOR = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
 class RunResult:
-    """What running the two models has shown.
+    """What running the two models showed.
 
     Attributes:
-        search: None if the Flax model cannot be traced, so that only its outputs can be seen.
-        tolerance: The caller's, or the one for the dtypes and the device.
+        inputs: The Flax model's inputs.
+        search: None if the Flax model cannot be traced, in which case only its outputs are seen.
+        tolerance: The caller's tolerance, or else the default for the dtypes and the device.
     """
 
-    call: ModelInputs
+    inputs: ModelInputs
     recording: TorchRecording
     search: LayerSearch | None
     tolerance: float
 
     def agreement(self) -> dict[LayerMatch, bool]:
-        """Returns, for each link whose layer was compared, whether it gave PyTorch's output."""
+        """Returns, for each match that was checked, whether the layer gave PyTorch's output."""
         if self.search is None:
             return {}
-        faulty = {divergence.slot for divergence in self.search.divergences if divergence.is_own}
+        divergent = {divergence.slot for divergence in self.search.divergences if divergence.is_own}
         return {
-            match: slot not in faulty
+            match: slot not in divergent
             for slot, choice in self.search.assignment.chosen.items()
             for match in choice.option
             if choice.calls or slot in self.search.confirmed
@@ -51,17 +53,17 @@ class RunResult:
 
 
 def match_by_running(
-    matching: Matching, call: ModelInputs, torch_call: ModelInputs, tolerance: float | None
+    matching: Matching, inputs: ModelInputs, torch_inputs: ModelInputs, tolerance: float | None
 ) -> RunResult:
-    """Adds to `matching` what a run of both models shows, and matches the rest by name."""
+    """Adds to `matching` the layers that a run identifies, and matches the rest by name."""
     tensors, target, leaves = matching.tensors, matching.target, matching.leaves()
     names = matching.set_constants_aside()
     sources = matching.source_layers(names)
-    recording = record(tensors, sources, torch_call)
-    places = tappable(target_layers(leaves, target.layer_configs, sources))
+    recording = record(tensors, sources, torch_inputs)
+    places = single_layer_modules(target_layers(leaves, target.layer_configs, sources))
     with explaining_flax_errors():
         try:
-            graph = trace(target, call, places, leaves)
+            graph = trace(target, inputs, places, leaves)
         except NEEDS_VALUES:
             graph = None
     if tolerance is None:
@@ -70,19 +72,18 @@ def match_by_running(
         tolerance = tolerance_for(dtypes, recording.on_accelerator)
     search = None
     if graph is not None:
-        slots = arrange(graph, target_layers(graph.leaves, target.layer_configs, sources))
-        search = LayerSearch(
-            Assignment(matching, sources, recording, graph, tolerance * _LAYER_SHARE), slots
-        )
+        slots = find_slots(graph, target_layers(graph.leaves, target.layer_configs, sources))
+        assignment = Assignment(matching, graph, tolerance * _LAYER_TOLERANCE_FACTOR)
+        search = LayerSearch(ChoiceFinder(assignment, sources, recording), slots)
         with explaining_flax_errors():
             search.run()
         matching.matches += [
-            match for choice in search.assignment.chosen.values() for match in choice.option
+            match for choice in assignment.chosen.values() for match in choice.option
         ]
         names, leaves = _unused(matching, names), _unfilled(matching, graph)
     match_by_name(matching, names, leaves, after_run=True)
     _set_buffers_aside(matching, _unused(matching, names))
-    return RunResult(call, recording, search, tolerance)
+    return RunResult(inputs, recording, search, tolerance)
 
 
 def _unused(matching: Matching, names: list[str]) -> list[str]:
@@ -92,7 +93,7 @@ def _unused(matching: Matching, names: list[str]) -> list[str]:
 
 
 def _unfilled(matching: Matching, graph: Graph) -> list[WeightLeaf]:
-    """Returns the leaves that have no link, and the slices that lack one where others have."""
+    """Returns the leaves with no match, and the unmatched slices of partly matched stacks."""
     filled = {leaf for match in matching.matches for leaf in match.parts}
     touched = {leaf.name for leaf in filled}
     whole = [leaf for leaf in matching.leaves() if leaf.name not in touched]
@@ -100,7 +101,7 @@ def _unfilled(matching: Matching, graph: Graph) -> list[WeightLeaf]:
 
 
 def _set_buffers_aside(matching: Matching, names: list[str]) -> None:
-    """A buffer that nothing took is a table that the Flax model computes, if the outputs agree."""
+    """Treats each unmatched buffer as a constant that the Flax model computes for itself."""
     tensors = matching.tensors
     trained = {tensors.identity(name) for name in tensors.parameters}
     for name in names:

@@ -1,8 +1,7 @@
-"""The ways to fill a slot from some source layers: whole, in part, or several together."""
+"""The ways to fill a slot from some source layers: with one, a part of one, or several."""
 
 import heapq
 import itertools
-import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from jaxckpt.convert._by_running.activations import Activation
 from jaxckpt.convert._by_running.slots import Slot
+from jaxckpt.convert._layers.kernel import target_outputs
 from jaxckpt.convert._layers.kinds import layer_matches
 from jaxckpt.convert._layers.layer_kind import LayerMatch
 from jaxckpt.convert._layers.source import SourceLayer
@@ -18,28 +18,32 @@ from jaxckpt.convert._transforms.layout import Layout
 from jaxckpt.convert._transforms.views import view, write
 
 Option: TypeAlias = tuple[LayerMatch, ...]
+"""The matches that together fill one slot."""
 
 _MOST_FUSED = 4
 _MOST_TO_FUSE_FROM = 6
 
 
 def options(
-    slot: Slot, pool: Mapping[SourceLayer, int], *, unusual: bool = True, by_source: bool = False
+    slot: Slot, sources: Mapping[SourceLayer, int], *, unusual: bool = True, by_source: bool = False
 ) -> Iterator[Option]:
-    """Yields each option once, whole layers first.
+    """Yields each distinct option once, whole layers first.
 
     Args:
-        pool: The sources, each with the channels of its input if that is a flattened image.
-        unusual: Whether to go on to those that reorder a layer's outputs.
-        by_source: Whether a share of an earlier source comes before all of a later one.
+        sources: The layers to use, each with the channels of its input if that is a flattened
+            image, or else 0.
+        unusual: Whether to include the options that reorder a layer's outputs.
+        by_source: Whether a part of an earlier source comes before the whole of a later one.
     """
-    ranks = {source: rank * by_source for rank, source in enumerate(pool)}
+    ranks = {source: rank * by_source for rank, source in enumerate(sources)}
     plain = heapq.merge(
-        *(_whole(slot, pool), _cut(slot, pool, 1), _fused(slot, pool, 1)),
+        *(_whole(slot, sources), _from_fused(slot, sources, 1), _into_fused(slot, sources, 1)),
         key=lambda option: min(ranks[match.source] for match in option),
     )
-    grouped = [make(slot, pool, groups) for groups in slot.sizes for make in (_cut, _fused)]
-    rest = [*grouped, _repacked(slot, pool), _unflattened(slot, pool)] if unusual else []
+    grouped = [
+        make(slot, sources, groups) for groups in slot.sizes for make in (_from_fused, _into_fused)
+    ]
+    rest = [*grouped, _repacked(slot, sources), _unflattened(slot, sources)] if unusual else []
     seen = set()
     for option in itertools.chain(plain, *rest):
         effect = tuple((leaf, *parts) for match in option for leaf, parts in match.parts.items())
@@ -48,37 +52,35 @@ def options(
             yield option
 
 
-def claim(option: Option) -> Hashable:
-    """Returns a value that is equal for options which use the same tensors."""
+def source_key(option: Option) -> Hashable:
+    """Returns a key that is equal for options that use the same elements of the source."""
     return tuple((match.source.stored()[0], match.layout.source_slice) for match in option)
 
 
-def _base(slot: Slot, channels: int) -> Layout:
-    # A norm hands its input's order on, so its own values take that order.
+def _base_layout(slot: Slot, channels: int) -> Layout:
+    # A norm's output has the order of its input, so its weights must take that order too.
     return Layout(flatten=channels) if slot.layer.kind == "kernel" else Layout(unflatten=channels)
 
 
-def _whole(slot: Slot, pool: Mapping[SourceLayer, int]) -> Iterator[Option]:
-    for source, channels in pool.items():
-        for match in layer_matches(source, slot.layer, _base(slot, channels), loose=True):
+def _whole(slot: Slot, sources: Mapping[SourceLayer, int]) -> Iterator[Option]:
+    for source, channels in sources.items():
+        for match in layer_matches(source, slot.layer, _base_layout(slot, channels), loose=True):
             yield (match,)
 
 
 def _widths(slot: Slot, source: SourceLayer) -> Iterator[tuple[bool, int, int]]:
-    """Yields each orientation of a kernel, with its outputs and those that the slot would have."""
-    if slot.layer.kind != "kernel" or source.kind != "kernel" or not source.size():
-        return
-    for in_first in (False, True):
-        outputs, inputs = Layout(in_first=in_first).features(source.shape())
-        wanted, rest = divmod(slot.layer.size(), inputs * math.prod(source.shape()[2:]))
-        if not rest:
-            yield in_first, outputs, wanted
+    """Yields, for each orientation of a kernel: `in_first`, its outputs, and the slot's outputs."""
+    if slot.layer.kind == source.kind == "kernel":
+        for layout in (Layout(), Layout(in_first=True)):
+            wanted = target_outputs(source, slot.layer, layout)
+            if wanted is not None:
+                yield layout.in_first, layout.features(source.shape())[0], wanted
 
 
 def _joined(
     slot: Slot, pieces: Sequence[tuple[SourceLayer, Layout]], in_first: bool
 ) -> Iterator[Option]:
-    """Yields the pieces together, in each form that all of them can take."""
+    """Yields the options that combine all the pieces, one for each layout that they all allow."""
     found = [
         {
             (match.layout.out_first, match.layout.flip): match
@@ -92,9 +94,9 @@ def _joined(
             yield tuple(forms[form] for forms in found)
 
 
-def _cut(slot: Slot, pool: Mapping[SourceLayer, int], groups: int) -> Iterator[Option]:
-    """The source is fused, and the slot is one of its parts."""
-    for source, channels in pool.items():
+def _from_fused(slot: Slot, sources: Mapping[SourceLayer, int], groups: int) -> Iterator[Option]:
+    """Yields the options in which the source is fused, and the slot is one of its parts."""
+    for source, channels in sources.items():
         for in_first, outputs, wanted in _widths(slot, source):
             if not 0 < wanted < outputs or outputs % groups or wanted % groups:
                 continue
@@ -108,10 +110,10 @@ def _cut(slot: Slot, pool: Mapping[SourceLayer, int], groups: int) -> Iterator[O
                 yield from _joined(slot, [(source, layout)], in_first)
 
 
-def _fused(slot: Slot, pool: Mapping[SourceLayer, int], groups: int) -> Iterator[Option]:
-    """The slot is fused, and several sources are its parts."""
+def _into_fused(slot: Slot, sources: Mapping[SourceLayer, int], groups: int) -> Iterator[Option]:
+    """Yields the options in which the slot is fused, and several sources are its parts."""
     narrow: dict[tuple[bool, int], dict[SourceLayer, int]] = {}
-    for source in pool:
+    for source in sources:
         for in_first, outputs, wanted in _widths(slot, source):
             if outputs < wanted and outputs % groups == 0:
                 narrow.setdefault((in_first, wanted), {})[source] = outputs
@@ -121,33 +123,35 @@ def _fused(slot: Slot, pool: Mapping[SourceLayer, int], groups: int) -> Iterator
                 if sum(sizes[source] for source in order) == wanted:
                     places = fused_slices([sizes[source] for source in order], groups)
                     pieces = [
-                        (source, Layout(flatten=pool[source], target_slice=place))
+                        (source, Layout(flatten=sources[source], target_slice=place))
                         for source, place in zip(order, places, strict=True)
                     ]
                     yield from _joined(slot, pieces, in_first)
 
 
-def _repacked(slot: Slot, pool: Mapping[SourceLayer, int]) -> Iterator[Option]:
-    """Both are fused, with their parts in another order, or head by head on one side."""
+def _repacked(slot: Slot, sources: Mapping[SourceLayer, int]) -> Iterator[Option]:
+    """Yields the options in which both are fused, in different orders or groupings by head."""
     packings = [(1, 1), *(p for n in slot.sizes for p in ((n, 1), (1, n), (n, n)))]
-    for source, channels in pool.items() if slot.is_cut else ():
+    for source, channels in sources.items() if slot.is_cut else ():
         for in_first, outputs, wanted in _widths(slot, source):
-            for (theirs, ours), number in itertools.product(packings, (3, 2)):
-                if outputs != wanted or outputs % (number * max(theirs, ours)):
+            for (source_groups, target_groups), number in itertools.product(packings, (3, 2)):
+                if outputs != wanted or outputs % (number * max(source_groups, target_groups)):
                     continue
                 sizes = [outputs // number] * number
-                orders = itertools.permutations(fused_slices(sizes, theirs))
-                for order in itertools.islice(orders, int(theirs == ours), None):
+                orders = itertools.permutations(fused_slices(sizes, source_groups))
+                for order in itertools.islice(orders, int(source_groups == target_groups), None):
                     pieces = [
                         (source, Layout(flatten=channels, source_slice=taken, target_slice=filled))
-                        for taken, filled in zip(order, fused_slices(sizes, ours), strict=True)
+                        for taken, filled in zip(
+                            order, fused_slices(sizes, target_groups), strict=True
+                        )
                     ]
                     yield from _joined(slot, pieces, in_first)
 
 
-def _unflattened(slot: Slot, pool: Mapping[SourceLayer, int]) -> Iterator[Option]:
-    """The outputs are reshaped into an image, with its channels at the other end."""
-    for source, channels in pool.items():
+def _unflattened(slot: Slot, sources: Mapping[SourceLayer, int]) -> Iterator[Option]:
+    """Yields the options in which the output becomes an image, whose channels must move last."""
+    for source, channels in sources.items():
         for in_first, outputs, wanted in _widths(slot, source):
             for size in slot.sizes if outputs == wanted else ():
                 if size < outputs and outputs % size == 0:
@@ -156,7 +160,7 @@ def _unflattened(slot: Slot, pool: Mapping[SourceLayer, int]) -> Iterator[Option
 
 
 def expected_output(option: Option, outputs: Sequence[Activation]) -> Activation | None:
-    """Returns what the slot must give, from what each link's source gave."""
+    """Returns what the slot must output, given the output of each match's source layer."""
     layout = option[0].layout
     if not (layout.source_slice or layout.target_slice or layout.unflatten):
         return outputs[0]

@@ -15,13 +15,13 @@ _ON_ACCELERATOR = 5e-3
 
 
 def tolerance_for(dtypes: set[str], on_accelerator: bool) -> float:
-    """Returns the error that rounding alone stays well under, in the coarsest of the dtypes."""
+    """Returns an error that rounding stays well below, for the least precise of `dtypes`."""
     found = [0.25 if name.startswith("float8") else _TOLERANCES.get(name, 0) for name in dtypes]
     return max(*found, _TOLERANCES["float64"], _ON_ACCELERATOR * on_accelerator)
 
 
 def named_arrays(outputs: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """Yields the arrays among a model's outputs, in their own order."""
+    """Yields the arrays in a model's outputs with their paths, in the outputs' order."""
     if hasattr(outputs, "shape") and hasattr(outputs, "dtype"):
         if not str(outputs.dtype).startswith("key"):
             yield name, outputs
@@ -42,30 +42,30 @@ def named_arrays(outputs: Any, name: str = "") -> Iterator[tuple[str, Any]]:
 
 @dataclasses.dataclass(frozen=True)
 class OutputComparison:
-    """The two models' outputs side by side.
+    """The result of comparing the two models' outputs.
 
     Attributes:
-        errors: For each Flax output that PyTorch has one for, the relative L2 error.
-        unpaired: The Flax outputs that it has none for.
-        is_whole: Whether every output of one model or the other was compared, to some purpose.
+        errors: The relative L2 error of each Flax output that was paired with a PyTorch output.
+        unpaired: The names of the other Flax outputs.
+        is_conclusive: Whether every output of at least one model was paired, and not all are zero.
     """
 
     errors: dict[str, float]
     unpaired: list[str]
-    is_whole: bool
+    is_conclusive: bool
 
     @property
     def error(self) -> float | None:
         return max(self.errors.values(), default=None)
 
 
-def compare_outputs(ours: Mapping[str, Any], theirs: Mapping[str, Activation]) -> OutputComparison:
-    """Pairs outputs by name, else in order among those of one size.
+def compare_outputs(flax: Mapping[str, Any], torch: Mapping[str, Activation]) -> OutputComparison:
+    """Compares the outputs, paired by name or else in order among those of the same size.
 
-    Never by their values: two heads that had each other's weights would pass.
+    Outputs are never paired by their values, since two heads with swapped weights would then pass.
     """
-    values = {name: Activation.of(array).array for name, array in ours.items()}
-    free, pairs = dict(theirs), {}
+    values = {name: Activation.of(array).array for name, array in flax.items()}
+    free, pairs = dict(torch), {}
     for name in values:
         if name in free and not name[-1:].isdigit() and _layouts(values[name], free[name]):
             pairs[name] = free.pop(name)
@@ -78,16 +78,16 @@ def compare_outputs(ours: Mapping[str, Any], theirs: Mapping[str, Activation]) -
         for name, value in pairs.items()
     }
     unpaired = [name for name in values if name not in pairs]
-    is_whole = not (unpaired and free) and any(value.rms for value in pairs.values())
-    return OutputComparison(errors, unpaired, is_whole)
+    is_conclusive = not (unpaired and free) and any(value.rms for value in pairs.values())
+    return OutputComparison(errors, unpaired, is_conclusive)
 
 
-def _layouts(ours: HostArray, value: Activation) -> list[HostArray]:
-    """Returns those that fit of `value` as it is, with its channels last, and with time first."""
-    theirs = value.array
-    turned = [np.moveaxis(theirs, 1, -1), theirs.swapaxes(0, 1)] if theirs.ndim > 2 else []
+def _layouts(flax: HostArray, value: Activation) -> list[HostArray]:
+    """Returns those forms of `value` that fit: unchanged, channels last, and time first."""
+    torch = value.array
+    moved = [np.moveaxis(torch, 1, -1), torch.swapaxes(0, 1)] if torch.ndim > 2 else []
     return [
-        layout.reshape(ours.shape)
-        for layout in ([theirs, *turned] if theirs.size == ours.size else [])
-        if layout.squeeze().shape == ours.squeeze().shape or layout.ndim != ours.ndim
+        layout.reshape(flax.shape)
+        for layout in ([torch, *moved] if torch.size == flax.size else [])
+        if layout.squeeze().shape == flax.squeeze().shape or layout.ndim != flax.ndim
     ]

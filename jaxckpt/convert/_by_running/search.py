@@ -1,8 +1,9 @@
-"""Fills the slots in the order in which they run, and goes back when a later one objects.
+"""Fills the slots in the order in which they run, and backtracks when a later slot fails.
 
-A slot whose input and output are those of a PyTorch layer holds that layer. But siblings share
-their input, and a bare parameter has none, so such choices stay open. The first layer that depends
-on them all settles them: they are varied until its input is one that PyTorch also had.
+A slot that has the input and the output of a PyTorch layer holds that layer. But siblings, such as
+a query and a key projection, share their input, and a bare parameter has no input. The choices for
+such slots stay open until a later layer depends on all of them. They are then varied until that
+layer's input is one that PyTorch also had.
 """
 
 import collections
@@ -13,28 +14,30 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 
 from jaxckpt.convert._by_running import activations
-from jaxckpt.convert._by_running.assignment import Assignment, Choice
+from jaxckpt.convert._by_running.assignment import Choice
 from jaxckpt.convert._by_running.backtracking import Backtracker
+from jaxckpt.convert._by_running.choices import ChoiceFinder
 from jaxckpt.convert._by_running.outputs import compare_outputs
 from jaxckpt.convert._by_running.slots import Slot, Slots, bits_of
 from jaxckpt.convert._by_running.torch_run import LayerCall
 from jaxckpt.convert._layers.attributes import attribute_mismatches
 
-# How many choices a repair may try in each scope; fewer once the models plainly differ.
-_TRIES, _FEW_TRIES, _PLAINLY_FAULTY = 1500, 60, 2
+# How many choices a repair may try in each scope. After a few failed repairs the models clearly
+# differ, and later repairs get fewer tries.
+_TRIES, _FEW_TRIES, _FAILURES_BEFORE_FEW_TRIES = 1500, 60, 2
 _LARGEST_REGION = 200
 _MOST_LIKELY_CALLS = 4
 
 
 @dataclasses.dataclass(frozen=True)
 class Divergence:
-    """A place where the models part.
+    """A place where the two models compute different values.
 
     Attributes:
-        slot: Where it shows. None is the models' outputs.
-        is_own: Whether the layer itself differs, rather than its input.
-        error: Infinite if the shapes differ.
-        call: That of the PyTorch layer which it was compared with.
+        slot: The slot at which it shows, or None for the models' outputs.
+        is_own: Whether the layer itself differs. If false, its input does.
+        error: The relative error, which is infinite if the shapes differ.
+        call: The call of the PyTorch layer that the slot was compared with.
     """
 
     slot: Slot | None
@@ -44,16 +47,16 @@ class Divergence:
 
 
 class LayerSearch:
-    """Fills every slot, and finds the faults.
+    """Fills every slot, and finds where the models diverge.
 
     Attributes:
-        guessed: Slots whose own output proves nothing.
-        confirmed: Slots that a later layer has confirmed.
-        interchangeable: Slots that could swap their tensors without the sample showing it.
+        guessed: The slots whose choice could not be checked against their own output.
+        confirmed: The slots whose choice a later layer, or the model's output, has confirmed.
+        interchangeable: The slots that could swap their tensors with no effect on this sample.
     """
 
-    def __init__(self, assignment: Assignment, slots: Slots) -> None:
-        self.assignment, self.slots = assignment, slots
+    def __init__(self, finder: ChoiceFinder, slots: Slots) -> None:
+        self.finder, self.assignment, self.slots = finder, finder.assignment, slots
         self.divergences: list[Divergence] = []
         self.guessed: set[Slot] = set()
         self.confirmed: set[Slot] = set()
@@ -76,91 +79,91 @@ class LayerSearch:
             self._add_divergence(Divergence(None, False, error()))
 
     def is_settled(self, slot: Slot) -> bool:
-        """Whether its own check, or a later one, leaves the slot no other choice."""
+        """Whether the slot's own output, or a later check, rules out every other choice."""
         return slot in self.confirmed or slot not in self.guessed | self._with_siblings
 
     def _output_error(self) -> float:
         graph = self.assignment.graph
-        ours = {name: graph.get(value) for name, value in graph.outputs.items()}
-        error = compare_outputs(ours, self.assignment.recording.outputs).error
+        flax = {name: graph.get(value) for name, value in graph.outputs.items()}
+        error = compare_outputs(flax, self.finder.recording.outputs).error
         return math.inf if error is None else error
 
     def _open_among(self, bits: int) -> list[Slot]:
         return [slot for slot in self.slots.among(bits) if slot in self._open]
 
     def _settle(self, slot: Slot) -> None:
-        assignment = self.assignment
+        """Fills one slot. If no choice passes, it first tries other choices for earlier slots."""
         if slot.io is None:
             self._guess(slot)
             return
-        choice = next(assignment.proven(slot), None)
-        if choice is None and (calls := self._likely_calls(slot)):
+        choice = next(self.finder.passing_choices(slot), None)
+        calls = self._likely_calls(slot) if choice is None else []
+        if calls:
             # An input can seem to agree, yet have its axes in an order that this layer cannot use.
-            is_doubted = self._input_agrees(slot)
-            distance = functools.partial(self._distance, slot, [] if is_doubted else calls)
-            self._repair(slot.ancestors, distance, briefly=is_doubted)
-            choice = next(assignment.proven(slot), None)
+            seems_right = self._input_agrees(slot)
+            distance = functools.partial(self._distance, slot, [] if seems_right else calls)
+            self._repair(slot.ancestors, distance, briefly=seems_right)
+            choice = next(self.finder.passing_choices(slot), None)
         if choice is None:
             self._settle_divergent(slot)
             return
         self._clear_divergences_before(slot)
-        if slot.mixes:
+        if slot.mixes_features:
 
             def error() -> float:
-                found = assignment.proven(slot, choice.option, unusual=False)
+                found = self.finder.passing_choices(slot, choice.option, unusual=False)
                 return 0 if any(other.calls == choice.calls for other in found) else math.inf
 
             self._confirm(self._settled_by(slot), error)
         self._take(slot, choice)
 
     def _input_agrees(self, slot: Slot) -> bool:
-        return any(self.assignment.from_pool(slot, self.assignment.pool(slot), unusual=False))
+        return any(self.finder.by_input(slot, self.finder.same_inputs(slot), unusual=False))
 
     def _take(self, slot: Slot, choice: Choice) -> None:
-        if self.assignment.has_siblings(slot):
+        if self.finder.has_siblings(slot):
             self._with_siblings.add(slot)
         self.assignment.take(slot, choice)
 
     def _guess(self, slot: Slot) -> None:
         self.guessed.add(slot)
-        self.assignment.take(slot, next(self.assignment.by_shape(slot), Choice(())))
+        self.assignment.take(slot, next(self.finder.by_shape(slot), Choice(())))
 
     def _likely_calls(self, slot: Slot) -> list[LayerCall]:
-        """Returns the next few PyTorch calls that the slot, by its shapes, might stand for."""
+        """Returns the next few PyTorch calls whose layers fit the slot's shapes."""
         choices = itertools.islice(
-            self.assignment.by_shape(slot, unusual=False), 4 * _MOST_LIKELY_CALLS
+            self.finder.by_shape(slot, unusual=False), 4 * _MOST_LIKELY_CALLS
         )
         sources = dict.fromkeys(match.source for choice in choices for match in choice.option[:1])
         calls = [
-            call
-            for source in sources
-            for call in self.assignment.recording.calls.get(source, [])[:1]
+            call for source in sources for call in self.finder.recording.calls.get(source, [])[:1]
         ]
         return [call for call in calls if call.input is not None][:_MOST_LIKELY_CALLS]
 
     def _distance(self, slot: Slot, calls: Sequence[LayerCall]) -> float:
-        """Returns how far the slot is from passing. Having the input of one of `calls` will do."""
-        if any(self.assignment.proven(slot, unusual=False)):
+        """Returns 0 if the slot passes, or else its input's least error against `calls`."""
+        if any(self.finder.passing_choices(slot, unusual=False)):
             return 0
-        return self.assignment.nearest_input(slot, calls)[0] if calls else math.inf
+        return self.finder.nearest_input(slot, calls)[0] if calls else math.inf
 
     def _settle_divergent(self, slot: Slot) -> None:
-        """Makes the likeliest choice for a slot that nothing passes, and notes why."""
+        """Makes the likeliest choice for a slot that no choice passes, and records why."""
         assignment = self.assignment
         if not self._input_agrees(slot):
             if not self._take_over_input(slot):
                 self._guess(slot)
                 return
-            if choice := next(assignment.proven(slot), None):
+            choice = next(self.finder.passing_choices(slot), None)
+            if choice is not None:
                 self._take(slot, choice)
                 return
         misses = []
         for choice in itertools.islice(
-            assignment.from_pool(slot, assignment.pool(slot), unusual=False), 16
+            self.finder.by_input(slot, self.finder.same_inputs(slot), unusual=False), 16
         ):
             outputs = assignment.outputs(slot, choice)
             misses.append((activations.nearest(*outputs)[0] if outputs else math.inf, choice))
-        if not misses or assignment.is_skipped(slot):
+        if not misses or self.finder.is_skipped(slot):
             self._guess(slot)
             return
         error, choice = min(misses, key=lambda miss: min(miss[0], activations.UNRELATED))
@@ -169,13 +172,13 @@ class LayerSearch:
         self._take(slot, choice)
 
     def _take_over_input(self, slot: Slot) -> bool:
-        """Notes that the slot's input is wrong, and gives it PyTorch's if that fits."""
+        """Records that the slot's input is wrong, and replaces it with PyTorch's if that fits."""
         assignment, calls = self.assignment, self._likely_calls(slot)
-        guess = next(assignment.by_shape(slot), Choice(()))
-        is_observed = any(match.source in assignment.recording.calls for match in guess.option)
+        guess = next(self.finder.by_shape(slot), Choice(()))
+        is_observed = any(match.source in self.finder.recording.calls for match in guess.option)
         if not calls or not is_observed or slot.io is None or slot.io.input is None:
             return False
-        error, array, call = assignment.nearest_input(slot, calls)
+        error, array, call = self.finder.nearest_input(slot, calls)
         self._add_divergence(Divergence(slot, False, error, call))
         if array is not None:
             self._open.difference_update(self.slots.among(slot.ancestors))
@@ -183,7 +186,10 @@ class LayerSearch:
         return array is not None
 
     def _clear_divergences_before(self, passed: Slot | None) -> None:
-        """A module may do more or less than its counterpart, and its neighbour make up for that."""
+        """Forgets the unexplained divergences upstream of a slot, or the outputs, that passed.
+
+        The two models may divide the same work differently between neighbouring modules.
+        """
         cleared = self._reaching(
             passed, [f.slot for f in self.divergences if self._is_unexplained(f)]
         )
@@ -192,6 +198,7 @@ class LayerSearch:
         ]
 
     def _is_unexplained(self, divergence: Divergence) -> bool:
+        """Whether a layer's own output differs although none of its settings do."""
         matches = (
             self.assignment.chosen[divergence.slot].option
             if divergence.slot and divergence.is_own
@@ -203,8 +210,8 @@ class LayerSearch:
         return divergence.is_own and all(difference.only_in_training for difference in found)
 
     def _add_divergence(self, divergence: Divergence) -> None:
-        """Notes a wrong input, unless a faulty or unfilled layer before it is the cause."""
-        faulty = [
+        """Records a wrong input, unless an earlier divergent or unfilled layer explains it."""
+        divergent = [
             other.slot for other in self.divergences if other.is_own or other.error == math.inf
         ]
         unfilled = [
@@ -213,11 +220,11 @@ class LayerSearch:
             for leaf in slot.layer.leaves.values()
             if leaf.purpose != "other" and not any(leaf in match.parts for match in choice.option)
         ]
-        if not self._reaching(divergence.slot, [*faulty, *unfilled]):
+        if not self._reaching(divergence.slot, [*divergent, *unfilled]):
             self.divergences.append(divergence)
 
     def _reaching(self, end: Slot | None, slots: Sequence[Slot | None]) -> set[Slot]:
-        """Returns those of `slots` that the end depends on, not counting values from PyTorch."""
+        """Returns those of `slots` that `end` depends on, other than through forced values."""
         graph = self.assignment.graph
         values = [end.io.output] if end and end.io else graph.outputs.values()
         ops = graph.upstream(values, graph.is_pinned) if slots else []
@@ -229,50 +236,54 @@ class LayerSearch:
         }
 
     def _settled_by(self, check: Slot) -> list[Slot]:
-        """Returns the open slots that `check`, by passing, confirms.
+        """Returns the open slots that are confirmed when the slot `check` passes.
 
-        It does not confirm a sibling that alone leads to it, since the other sibling's chain of
+        A sibling is not confirmed if it alone leads to `check`, since the other sibling's chain of
         layers would pass as well.
         """
         feeders = self.slots.among(check.feeders)
 
         def leads_alone(slot: Slot) -> bool:
-            beside = 0 if slot.mixes else slot.feeders
+            beside = 0 if slot.mixes_features else slot.feeders
             return all((f.bit | f.ancestors) & slot.bit or f.bit & beside for f in feeders)
 
         found = self._open_among(check.ancestors)
         return [slot for slot in found if not (slot in self._with_siblings and leads_alone(slot))]
 
     def _confirm(self, slots: list[Slot], error: Callable[[], float]) -> None:
-        """Closes open slots, after seeing whether the check can tell them apart at all."""
-        assignment = self.assignment
+        """Closes open slots, and records those that `error` cannot tell apart."""
         unsure = [s for s in slots if s in self._with_siblings or s in self.guessed]
         shapes = collections.Counter(slot.layer.main_leaf.shape for slot in unsure)
-        if alike := [slot for slot in unsure if shapes[slot.layer.main_leaf.shape] > 1]:
+        alike = [slot for slot in unsure if shapes[slot.layer.main_leaf.shape] > 1]
+        if alike:
             moved = self._backtracker(alike, error).interchangeable(_FEW_TRIES)
             self.interchangeable.update(
-                slot for slot in moved if not assignment.holds_namesake(slot)
+                slot for slot in moved if not self.finder.holds_same_name(slot)
             )
         for slot in slots:
-            assignment.remember(slot)
+            self.finder.remember(slot)
         self._open.difference_update(slots)
         self.confirmed.update(slots)
 
     def _repair(self, ancestors: int, error: Callable[[], float], briefly: bool = False) -> bool:
         """Varies the open choices among `ancestors` until `error` is within the tolerance."""
-        if not (suspects := self._open_among(ancestors)):
+        suspects = self._open_among(ancestors)
+        if not suspects:
             return False
         # A slot on another branch may have taken what one of these should hold.
         shapes = {slot.layer.main_leaf.shape for slot in suspects}
         unsure = self._open & (self._with_siblings | self.guessed)
         suspects += [slot for slot in unsure if slot.layer.main_leaf.shape in shapes]
-        tries = _FEW_TRIES if briefly or self._failed_repairs >= _PLAINLY_FAULTY else _TRIES
+        tries = (
+            _FEW_TRIES if briefly or self._failed_repairs >= _FAILURES_BEFORE_FEW_TRIES else _TRIES
+        )
         repaired = self._backtracker(suspects, error).repair(tries)
         self._failed_repairs += not (repaired or briefly)
         return repaired
 
     def _backtracker(self, slots: Iterable[Slot], error: Callable[[], float]) -> Backtracker:
+        """Returns a backtracker over `slots` and the filled slots that depend on them."""
         bits = bits_of(slots)
         following = [slot for slot in self.slots.ordered if (slot.bit | slot.ancestors) & bits]
         region = [slot for slot in following if slot in self.assignment.chosen][-_LARGEST_REGION:]
-        return Backtracker(self.assignment, region, self.guessed, error)
+        return Backtracker(self.finder, region, self.guessed, error)

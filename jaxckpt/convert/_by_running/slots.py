@@ -1,4 +1,4 @@
-"""The target's layers in the order in which they run, and which of them feed which."""
+"""The Flax model's layers in the order in which they run, and how they depend on each other."""
 
 import collections
 import dataclasses
@@ -16,15 +16,17 @@ _NEARBY = 16
 
 @dataclasses.dataclass(eq=False)
 class Slot:
-    """A layer to fill. Sets of slots are integers, with one bit for each.
+    """A layer of the Flax model that the search must fill.
+
+    A set of slots is stored as an integer, in which each slot has its own `bit`.
 
     Attributes:
-        tap: Its input and output, if it is a module of its own.
-        position: The operation at which it has done its work.
-        feeders: The slots that reach it with no kernel in between.
-        ancestors: All the slots that reach it.
-        sizes: Lengths of the axes that its output soon gets, such as a head count.
-        is_cut: Whether its output is soon cut apart, as a fused layer's is.
+        io: Its input and output in the graph, if the layer is a module of its own.
+        position: The index of the operation that completes it.
+        feeders: The slots whose outputs reach it without passing through a kernel.
+        ancestors: All the slots that it depends on.
+        sizes: The lengths of the axes that its output is soon reshaped to, such as a head count.
+        is_cut: Whether its output is soon split, as a fused layer's is.
     """
 
     layer: TargetLayer
@@ -37,8 +39,8 @@ class Slot:
     is_cut: bool = False
 
     @property
-    def mixes(self) -> bool:
-        """Whether its output passing its check shows that its input's features are in order."""
+    def mixes_features(self) -> bool:
+        """Whether it mixes its input's features, so that a right output confirms their order."""
         return self.io is not None and self.layer.kind in ("kernel", "embedding")
 
 
@@ -47,7 +49,8 @@ class Slots:
     """The slots in the order in which they run.
 
     Attributes:
-        feeders, ancestors: Those of the model's outputs.
+        feeders: The slots that reach the model's outputs without passing through a kernel.
+        ancestors: All the slots that the model's outputs depend on.
     """
 
     ordered: list[Slot]
@@ -62,35 +65,37 @@ def bits_of(slots: Iterable[Slot]) -> int:
     return functools.reduce(operator.or_, (slot.bit for slot in slots), 0)
 
 
-def tappable(layers: Sequence[TargetLayer]) -> set[Place]:
-    """Returns the modules that are exactly one layer."""
+def single_layer_modules(layers: Sequence[TargetLayer]) -> set[Place]:
+    """Returns the modules that hold exactly one layer, whose input and output can be compared."""
     inside = collections.Counter(
         layer.place[:length] for layer in layers for length in range(len(layer.place) + 1)
     )
     return {la.place for la in layers if inside[la.place] == 1 and la.kind != "recurrent"}
 
 
-def arrange(graph: Graph, layers: Sequence[TargetLayer]) -> Slots:
-    """Returns the slots of the layers that the sample runs."""
+def find_slots(graph: Graph, layers: Sequence[TargetLayer]) -> Slots:
+    """Returns a slot for each layer that runs on the sample."""
     live = input_dependent_values(graph)
-    slots = [slot for layer in layers if (slot := _slot(graph, layer, live))]
+    slots = list(filter(None, (_slot(graph, layer, live) for layer in layers)))
     slots.sort(key=lambda slot: slot.position)
-    near: dict[int, int] = collections.defaultdict(int)
+    feeders_of: dict[int, int] = collections.defaultdict(int)
     for index, slot in enumerate(slots):
         slot.bit = 1 << index
-        near.update((graph.leaves[leaf], slot.bit) for leaf in slot.layer.leaves.values())
-    far, ends = collections.defaultdict(int, near), collections.defaultdict(list)
+        feeders_of.update((graph.leaves[leaf], slot.bit) for leaf in slot.layer.leaves.values())
+    ancestors_of, ends = collections.defaultdict(int, feeders_of), collections.defaultdict(list)
     for slot in slots:
         ends[slot.position].append(slot)
     for position, op in enumerate(graph.ops):
-        feeders, ancestors = (_union(sets, op.inputs) for sets in (near, far))
-        near.update(dict.fromkeys(op.outputs, feeders))
-        far.update(dict.fromkeys(op.outputs, ancestors))
+        feeders, ancestors = (_union(sets, op.inputs) for sets in (feeders_of, ancestors_of))
+        feeders_of.update(dict.fromkeys(op.outputs, feeders))
+        ancestors_of.update(dict.fromkeys(op.outputs, ancestors))
         for slot in ends[position]:
             slot.feeders, slot.ancestors = feeders & (slot.bit - 1), ancestors & (slot.bit - 1)
-            if slot.io is not None and slot.mixes:
-                near[slot.io.output] = slot.bit
-    return Slots(slots, *(_union(sets, graph.outputs.values()) for sets in (near, far)))
+            if slot.io is not None and slot.mixes_features:
+                feeders_of[slot.io.output] = slot.bit
+    return Slots(
+        slots, *(_union(sets, graph.outputs.values()) for sets in (feeders_of, ancestors_of))
+    )
 
 
 def _union(sets: dict[int, int], values: Iterable[int]) -> int:
@@ -99,20 +104,21 @@ def _union(sets: dict[int, int], values: Iterable[int]) -> int:
 
 def _slot(graph: Graph, layer: TargetLayer, live: set[int]) -> Slot | None:
     values = [graph.leaves[leaf] for leaf in layer.leaves.values()]
-    module_ios = [
+    calls = [
         io
         for io in graph.module_ios.get(layer.place, ())
-        if io.turn[: len(layer.main_leaf.index)] == layer.main_leaf.index
+        if io.iteration[: len(layer.main_leaf.index)] == layer.main_leaf.index
     ]
-    if module_ios and module_ios[0].output in graph.producer:
+    if calls and calls[0].output in graph.producer:
         slot, start = (
-            Slot(layer, module_ios[0], graph.producer[module_ios[0].output]),
-            module_ios[0].output,
+            Slot(layer, calls[0], graph.producer[calls[0].output]),
+            calls[0].output,
         )
-    elif (position := first_use(graph, values, live)) is not None:
-        slot, start = Slot(layer, None, position), graph.ops[position].outputs[0]
     else:
-        return None
+        position = first_use(graph, values, live)
+        if position is None:
+            return None
+        slot, start = Slot(layer, None, position), graph.ops[position].outputs[0]
     after = graph.downstream(start, _NEARBY)
     reshaped = [start, *(op.outputs[0] for op in after if op.name == "reshape")]
     slot.sizes = tuple(dict.fromkeys(n for v in reshaped for n in graph.shape(v)[::-1] if n > 1))

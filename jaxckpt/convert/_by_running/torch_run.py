@@ -1,4 +1,4 @@
-"""Runs the PyTorch module once, records its layers, and leaves it as it was."""
+"""Runs the PyTorch module once, records what its layers do, and leaves the module unchanged."""
 
 import contextlib
 import dataclasses
@@ -26,7 +26,11 @@ class RejectedSampleError(ConversionError):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class LayerCall:
-    """What a layer took and gave. `start` and `stop` are positions in the log of functions."""
+    """One call of a PyTorch layer.
+
+    Attributes:
+        start, stop: The range of `TorchRecording.log` that the call covers.
+    """
 
     input: Activation | None
     output: Activation
@@ -39,9 +43,11 @@ class TorchRecording:
     """What one run of the module did.
 
     Attributes:
-        calls: Those of each layer that is a module of its own.
-        order: For each tensor that took part, when it first did.
+        calls: The calls of each layer that is a module of its own.
+        order: The rank of each tensor that the run used, by its first use.
         log: Each torch function that was called: its name, and its arguments other than tensors.
+        outputs: The module's outputs, by name.
+        dtypes: The dtypes of the outputs.
     """
 
     calls: dict[SourceLayer, list[LayerCall]] = dataclasses.field(default_factory=dict)
@@ -53,8 +59,9 @@ class TorchRecording:
 
 
 def record(
-    tensors: SourceTensors, layers: Sequence[SourceLayer], call: ModelInputs
+    tensors: SourceTensors, layers: Sequence[SourceLayer], inputs: ModelInputs
 ) -> TorchRecording:
+    """Runs the source's module on `inputs` in evaluation mode, and records `layers`."""
     import torch
 
     recording = TorchRecording()
@@ -65,39 +72,39 @@ def record(
     with _left_as_found(tensors.module), contextlib.ExitStack() as stack:
         if any("_orig_mod." in own for own in tensors.torch_names.values()):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        watcher = _Watcher(recording)
-        for module, held in _modules_to_watch(tensors, layers):
-            stack.callback(module.register_forward_pre_hook(watcher.enter).remove)
-            hook = module.register_forward_hook(watcher.hook_for(held), with_kwargs=True)
+        hooks = _LayerHooks(recording)
+        for module, held in _modules_to_hook(tensors, layers):
+            stack.callback(module.register_forward_pre_hook(hooks.enter).remove)
+            hook = module.register_forward_hook(hooks.hook_for(held), with_kwargs=True)
             stack.callback(hook.remove)
         try:
-            with torch.no_grad(), _logging(recording, names, watcher):
-                outputs = tensors.module(*call.args, **call.kwargs)
+            with torch.no_grad(), _logging(recording, names, hooks):
+                outputs = tensors.module(*inputs.args, **inputs.kwargs)
         except Exception as error:
-            arrays = named_arrays((call.args, call.kwargs))
+            arrays = named_arrays((inputs.args, inputs.kwargs))
             shapes = ", ".join(str(list(array.shape)) for _, array in arrays)
             raise RejectedSampleError(
                 f"The PyTorch module failed on a sample of shape {shapes} with "
                 f"{type(error).__name__}: {error}\nGive it its own input as torch_sample=."
             ) from error
-    # TorchScript shows none of its calls, so its tensors are taken to run in their own order.
+    # TorchScript hides its calls, so its tensors are assumed to be used in their stored order.
     for module in filter(lambda m: is_torch(m, "jit.ScriptModule"), tensors.module.modules()):
         for tensor in module.state_dict(keep_vars=True).values():
             for name in names.get(id(tensor), ()):
                 recording.order.setdefault(name, len(recording.order))
     for name, output in named_arrays(outputs):
-        recording.outputs[name] = _value(output)
+        recording.outputs[name] = _activation(output)
         recording.dtypes.add(str(output.dtype).removeprefix("torch."))
         recording.on_accelerator |= is_torch(output, "Tensor") and output.device.type != "cpu"
     if not recording.outputs or any(np.isnan(v.array).any() for v in recording.outputs.values()):
         what = "NaN" if recording.outputs else "no tensor"
         raise ConversionError(
-            f"The PyTorch module gives {what} for the sample, so it proves nothing."
+            f"The PyTorch module gives {what} for the sample, so outputs cannot be compared."
         )
     return recording
 
 
-def _value(tensor: Any) -> Activation:
+def _activation(tensor: Any) -> Activation:
     # A copy, since the next operation may work in place.
     return Activation.of(
         np.array(to_numpy(tensor) if is_torch(tensor, "Tensor") else tensor, order="C")
@@ -106,7 +113,7 @@ def _value(tensor: Any) -> Activation:
 
 @contextlib.contextmanager
 def _left_as_found(root: Any) -> Iterator[None]:
-    """Puts a module in evaluation mode, and afterwards undoes that and whatever a run changes."""
+    """Puts a module in evaluation mode, and on exit restores its mode, buffers and attributes."""
     import torch
 
     attributes = {module: dict(vars(module)) for module in root.modules()}
@@ -120,7 +127,7 @@ def _left_as_found(root: Any) -> Iterator[None]:
         )
     ]
     try:
-        # Not `eval()`, which some modules override to merge or fold their weights.
+        # `eval()` is avoided because some modules override it to merge their weights.
         for module in attributes:
             module.training = False
         with torch.random.fork_rng(devices=[]):
@@ -139,10 +146,10 @@ def _left_as_found(root: Any) -> Iterator[None]:
             vars(module).update(saved)
 
 
-def _modules_to_watch(
+def _modules_to_hook(
     tensors: SourceTensors, layers: Sequence[SourceLayer]
 ) -> Iterator[tuple[Any, list[SourceLayer]]]:
-    """Yields each module that is exactly one layer, and each `MultiheadAttention`."""
+    """Yields each module that is one layer or a `MultiheadAttention`, with its layers."""
     inside: dict[str, list[SourceLayer]] = {}
     for layer in layers:
         parts = layer.module.split(".") if layer.module else []
@@ -159,11 +166,12 @@ def _modules_to_watch(
 
 
 @dataclasses.dataclass
-class _Watcher:
-    """The hooks that record layers.
+class _LayerHooks:
+    """The forward hooks that record the layers' calls.
 
     Attributes:
-        busy: Whether the torch functions now being called are ours, and not the model's.
+        busy: Whether a hook is running, so that torch calls are the recorder's and not the model's.
+        starts: For each module, the length of the log when it was last entered.
     """
 
     recording: TorchRecording
@@ -193,14 +201,14 @@ class _Watcher:
         calls = self.recording.calls.setdefault(layer, [])
         given, result = (next(named_arrays(x), (None, None))[1] for x in (inputs, outputs))
         if result is not None and len(calls) < _MOST_CALLS and not result.is_nested:
-            taken = None if given is None else _value(given)
+            taken = None if given is None else _activation(given)
             span = self.starts[module], len(self.recording.log)
-            calls.append(LayerCall(taken, _value(result), *span))
+            calls.append(LayerCall(taken, _activation(result), *span))
 
     def _add_attention(
         self, module: Any, layers: list[SourceLayer], args: Any, kwargs: Any, output: Any
     ) -> None:
-        """Its projections are never called as modules, so their values are worked out here."""
+        """Computes each projection's input and output, since none is called as a module."""
         import torch
 
         given = inspect.signature(module.forward).bind(*args, **kwargs).arguments
@@ -224,6 +232,7 @@ class _Watcher:
                     torch.nn.functional.linear(inputs[index], weight, bias),
                 )
             elif last == "out_proj":
+                # With an identity for this projection, the module outputs the projection's input.
                 identity = {
                     f"out_proj.{name}": torch.eye(size).to(t) if name == "weight" else t * 0
                     for name, t in module.out_proj.named_parameters()
@@ -232,14 +241,14 @@ class _Watcher:
                 self._add(module, layer, mixed, output)
 
 
-def _logging(recording: TorchRecording, names: dict[int, list[str]], watcher: _Watcher) -> Any:
-    """Returns a context that notes each torch function. It also turns off fused fast paths."""
+def _logging(recording: TorchRecording, names: dict[int, list[str]], hooks: _LayerHooks) -> Any:
+    """Returns a context that logs each torch function. It also turns off fused fast paths."""
     import torch
 
     def call(_: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         if (
-            not watcher.busy
+            not hooks.busy
             and isinstance(result, torch.Tensor | tuple)
             and type(result) is not torch.Size
         ):

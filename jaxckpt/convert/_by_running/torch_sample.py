@@ -1,4 +1,4 @@
-"""The caller's sample in the forms that the PyTorch module might take."""
+"""Converts the caller's sample to the forms that the PyTorch module might take."""
 
 from typing import Any
 
@@ -13,7 +13,10 @@ from jaxckpt.convert._sources.tensors import SourceTensors
 def candidate_torch_inputs(
     tensors: SourceTensors, sample: Any, torch_sample: Any
 ) -> list[ModelInputs]:
-    """Returns the likeliest first. Each has its own copies, since a module may change its input."""
+    """Returns the inputs to try, the likeliest first: unchanged, channels first or time first.
+
+    Each has its own copies of the arrays, since a module may change its input in place.
+    """
     module = tensors.module
     weights = [tensor for tensor in module.state_dict().values() if is_torch(tensor, "Tensor")]
     dtype = next((tensor.dtype for tensor in weights if tensor.is_floating_point()), None)
@@ -32,7 +35,8 @@ def candidate_torch_inputs(
     calls = [given.map(converted)]
     if torch_sample is not None:
         return calls
-    if ranks := {x.ndim for x in jax.tree.leaves((calls[0].args, calls[0].kwargs)) if _is_image(x)}:
+    ranks = {x.ndim for x in jax.tree.leaves((calls[0].args, calls[0].kwargs)) if _is_image(x)}
+    if ranks:
         windows = [
             f.attributes for f in tensors.layer_configs.values() if "conv" in (f.operation or "")
         ]

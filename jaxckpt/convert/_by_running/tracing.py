@@ -1,7 +1,6 @@
-"""Traces a Flax model into a graph, with the edges of its layers marked.
+"""Traces a Flax model into a graph in which each layer's input and output are marked.
 
-A trace sees through `jit`, `remat` and `scan`, which hide values from any hook, and it serves Linen
-and NNX alike.
+A trace sees inside `jit`, `remat` and `scan`, where a Python hook would see only tracers.
 """
 
 import functools
@@ -21,11 +20,14 @@ from jaxckpt.convert._by_running.outputs import named_arrays
 
 
 def trace(
-    target: ModelWeights, call: ModelInputs, places: Collection[Place], leaves: Sequence[WeightLeaf]
+    target: ModelWeights,
+    inputs: ModelInputs,
+    places: Collection[Place],
+    leaves: Sequence[WeightLeaf],
 ) -> Graph:
-    """Returns the graph of one call as a function of `leaves`, with a tap on each of `places`."""
+    """Returns the graph of one call as a function of `leaves`, marking the modules in `places`."""
     fixed = target.own_values(target.leaves.keys() - {leaf.name for leaf in leaves})
-    arguments, structure = jax.tree.flatten((call.args, call.kwargs))
+    arguments, structure = jax.tree.flatten((inputs.args, inputs.kwargs))
     arrays = {i: x for i, x in enumerate(arguments) if isinstance(x, np.ndarray | jax.Array)}
     names: list[str] = []
 

@@ -1,4 +1,4 @@
-"""Runs the converted model as its user would, and accepts or refuses it."""
+"""Runs the converted model as its user would, and accepts or refuses the conversion."""
 
 import dataclasses
 import math
@@ -16,14 +16,20 @@ from jaxckpt.convert._by_running.slots import Slot
 from jaxckpt.convert._layers.matching import Matching
 from jaxckpt.convert._sources.target import explaining_flax_errors
 
-# Over this share of the default tolerance, an error with a known cause is no longer let pass.
-_NEGLIGIBLE = 0.1
+# An error with a known cause is accepted only up to this fraction of the default tolerance.
+_KNOWN_CAUSE_FACTOR = 0.1
 _NEVER_RAN = "the sample never ran it"
 
 
 @dataclasses.dataclass(frozen=True)
 class Validation:
-    """The error of the outputs if they were compared, and the reason to refuse or to warn."""
+    """The result of comparing the converted model with the PyTorch module.
+
+    Attributes:
+        error: The relative L2 error of the outputs, or None if they were not compared.
+        refusal: The text of the error to raise, or None if the conversion is accepted.
+        warnings: The warnings to issue if it is accepted.
+    """
 
     error: float | None = None
     refusal: str | None = None
@@ -32,49 +38,63 @@ class Validation:
 
 def validate(
     matching: Matching,
-    evidence: RunResult,
+    run: RunResult,
     report: Report,
     differences: list[str],
     values: Mapping[str, Any],
     *,
     tolerance_given: bool,
 ) -> Validation:
-    """Also adds to the report what is unverified, and what differs without consequence."""
-    target, search = matching.target, evidence.search
+    """Compares the two models' outputs, and adds what is unverified or differs to `report`.
+
+    Args:
+        differences: The differences in settings that can change the outputs.
+        values: The converted leaves.
+        tolerance_given: Whether the caller set the tolerance, which then applies as it is.
+    """
+    target, search = matching.target, run.search
     kept = target.concrete_values(target.leaves.keys() - values.keys())
     with explaining_flax_errors():
-        outputs = dict(named_arrays(run_model(target, {**kept, **values}, evidence.call)))
-    comparison = compare_outputs(outputs, evidence.recording.outputs)
+        outputs = dict(named_arrays(run_model(target, {**kept, **values}, run.inputs)))
+    comparison = compare_outputs(outputs, run.recording.outputs)
     error, divergences = comparison.error, search.divergences if search else []
     has_cause = (divergences or differences) and not tolerance_given
-    agrees = error is not None and error <= evidence.tolerance * (_NEGLIGIBLE if has_cause else 1)
+    agrees = error is not None and error <= run.tolerance * (
+        _KNOWN_CAUSE_FACTOR if has_cause else 1
+    )
     if comparison.unpaired and error is not None:
         report.assumptions.append(f"PyTorch has no output like {some(comparison.unpaired)}.")
-    _list_unverified(matching, evidence, report, agrees and comparison.is_whole)
+    _list_unverified(matching, run, report, agrees and comparison.is_conclusive)
     warnings = _interchangeable(search) if search else []
-    if agrees and (comparison.is_whole or not divergences):
+    if agrees and (comparison.is_conclusive or not divergences):
         for divergence in divergences if search else ():
             assert search is not None
             where, cause = diagnosis.explain(search, divergence)
             report.differences.append(f"{where} Likely cause: {cause}")
-            # Another shape is mostly another way to one result. Other values are a hidden fault.
+            # A different shape is usually another route to the same result. Different values
+            # point to a bug that this sample happens to hide.
             if divergence.error < math.inf and not (warnings or differences or tolerance_given):
                 warnings.append(
-                    f"The outputs agree, but not all on the way. {report.differences[-1]}"
+                    f"The outputs agree, but an intermediate value differs. "
+ f"{report.differences[-1]}"
                 )
         return Validation(error, warnings=tuple(warnings))
     if search is not None and not divergences and _reach_the_outputs(search, kept):
         report.assumptions.append("Some leaves were not loaded, so only layers were compared.")
         return Validation(warnings=tuple(warnings))
     if error is None:
-        ours, theirs = (
+        flax, torch = (
             _shapes(outputs),
-            _shapes({k: v.array for k, v in evidence.recording.outputs.items()}),
+            _shapes({k: v.array for k, v in run.recording.outputs.items()}),
         )
-        start = f"The outputs differ in shape: {ours} in Flax, {theirs} in PyTorch."
+        start = f"The outputs differ in shape: {flax} in Flax, {torch} in PyTorch."
     else:
         start = f"The Flax model's outputs differ from PyTorch's by {error:.2g} (relative L2)."
-    lines = [start, *_causes(evidence, differences), "The attempt is this error's .conversion."]
+    lines = [
+        start,
+        *_causes(run, differences),
+        "The attempted conversion is in this error's .conversion.",
+    ]
     return Validation(error, "\n".join(lines))
 
 
@@ -83,13 +103,15 @@ def _shapes(outputs: Mapping[str, Any]) -> str:
 
 
 def _reach_the_outputs(search: LayerSearch, names: Iterable[str]) -> bool:
+    """Whether the model's outputs depend on any of the named weights."""
     slots = search.slots.among(search.slots.ancestors)
     leaves = (leaf for slot in slots for leaf in slot.layer.leaves.values())
     return not {leaf.name for leaf in leaves if leaf.purpose != "other"}.isdisjoint(names)
 
 
-def _causes(evidence: RunResult, differences: list[str]) -> list[str]:
-    search = evidence.search
+def _causes(run: RunResult, differences: list[str]) -> list[str]:
+    """Returns the lines of the error that say why the outputs differ."""
+    search = run.search
     if search is not None and search.divergences:
         (where, cause), *later = (
             diagnosis.explain(search, divergence) for divergence in search.divergences[:4]
@@ -109,12 +131,12 @@ def _causes(evidence: RunResult, differences: list[str]) -> list[str]:
         return [f"Likely cause: {some(unplaced)}, for which the run found no tensors."]
     return [
         "Each layer agrees when it is given PyTorch's input, so rounding errors may be growing "
-        f"through the model. If so, pass a tolerance= above {evidence.tolerance:g}."
+        f"through the model. If so, pass a tolerance= above {run.tolerance:g}."
     ]
 
 
-def _list_unverified(matching: Matching, evidence: RunResult, report: Report, agrees: bool) -> None:
-    search, ran = evidence.search, evidence.recording.order
+def _list_unverified(matching: Matching, run: RunResult, report: Report, agrees: bool) -> None:
+    search, ran = run.search, run.recording.order
     reasons = dict.fromkeys(report.loaded, _NEVER_RAN)
     if search is None:
         for match in matching.matches:
@@ -131,7 +153,7 @@ def _list_unverified(matching: Matching, evidence: RunResult, report: Report, ag
                 elif _gets_zeros(search, slot):
                     warnings[leaf.name] = "its input was all zeros"
                 elif not is_settled:
-                    warnings[leaf.name] = "nothing that agrees depends on it"
+                    warnings[leaf.name] = "no output that agrees depends on it"
         reasons |= warnings
     reasons = {name: reasons[name] for name in report.loaded if name in reasons}
     idle = {path_of(name) for name in matching.tensors.nodes if name not in ran}
@@ -146,7 +168,8 @@ def _gets_zeros(search: LayerSearch, slot: Slot) -> bool:
 
 
 def _interchangeable(search: LayerSearch) -> list[str]:
+    """Returns a warning if some layers could swap their weights with no effect on the sample."""
     names = [slot.layer.name for slot in search.slots.ordered if slot in search.interchangeable]
     advice = "Use a random sample, with more than one token."
-    text = f"The sample cannot tell {some(names)} apart, so they were filled as they came. {advice}"
+    text = f"The sample cannot tell {some(names)} apart, so they were filled in order. {advice}"
     return [text] if names else []

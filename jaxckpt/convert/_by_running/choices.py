@@ -1,0 +1,263 @@
+"""Lists the choices for a slot, the likeliest first."""
+
+import dataclasses
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+from jaxckpt._tree.dtypes import HostArray
+from jaxckpt.convert._by_name.words import Words, components, last_name, words
+from jaxckpt.convert._by_running import activations
+from jaxckpt.convert._by_running.assignment import Assignment, Choice
+from jaxckpt.convert._by_running.options import Option, options, source_key
+from jaxckpt.convert._by_running.slots import Slot
+from jaxckpt.convert._by_running.torch_run import LayerCall, TorchRecording
+from jaxckpt.convert._layers.kinds import layer_matches
+from jaxckpt.convert._layers.source import SourceLayer
+from jaxckpt.convert._transforms.layout import Layout
+
+_MOST_BARE_TENSORS = 4
+
+
+class SameInput(NamedTuple):
+    """A call of a PyTorch layer whose input is the input that a slot gets.
+
+    Attributes:
+        channels: If the input is a flattened image, with its channels first in PyTorch and last in
+            Flax, their number. Otherwise 0.
+    """
+
+    call: LayerCall
+    channels: int
+
+
+SameInputs: TypeAlias = dict[SourceLayer, SameInput]
+
+
+class ChoiceFinder:
+    """Finds choices under the current assignment.
+
+    Methods that take `unusual` leave out, if it is false, the choices that reorder a layer's
+    outputs. There are many of those, and they are rarely right.
+
+    Attributes:
+        sources: The source layers that ran, in the order in which they did.
+    """
+
+    def __init__(
+        self, assignment: Assignment, layers: Sequence[SourceLayer], recording: TorchRecording
+    ) -> None:
+        self.assignment, self.recording = assignment, recording
+        identity = assignment.matching.tensors.identity
+        # Every name of a tied tensor is recorded as used, but only the layer that was called ran.
+        called = {identity(name) for source in recording.calls for name in source.stored()}
+        ran = [
+            layer
+            for layer in layers
+            if layer.stored()[0] in recording.order
+            if layer in recording.calls or identity(layer.stored()[0]) not in called
+        ]
+        self.sources = sorted(ran, key=self.order)
+        self._bare_sources = sorted(
+            (s for layer in ran for s in layer.as_bare_layers()), key=self.order
+        )
+        self._words = functools.cache(lambda name: words(components(name)))
+        self._remembered: dict[Words, list[tuple[Words, Layout]]] = {}
+
+    def order(self, source: SourceLayer) -> int:
+        return self.recording.order.get(source.stored()[0], len(self.recording.order))
+
+    def _names(self, slot: Slot, source: SourceLayer) -> tuple[Words, Words]:
+        return self._words("/".join(slot.layer.parts)), self._words(source.name)
+
+    def holds_same_name(self, slot: Slot) -> bool:
+        """Whether the slot holds only sources that have its own name."""
+        return all(
+            operator.eq(*self._names(slot, match.source))
+            for match in self.assignment.chosen[slot].option
+        )
+
+    def is_skipped(self, slot: Slot) -> bool:
+        return all(map(self.assignment.matching.rules.skips_leaf, slot.layer.leaves.values()))
+
+    def remember(self, slot: Slot) -> None:
+        """Records a confirmed choice, so that the same layer of the next block tries it first."""
+        self._remembered[last_name(words(slot.layer.parts))] = [
+            (last_name(self._words(match.source.name)), match.layout)
+            for match in self.assignment.chosen[slot].option
+        ]
+
+    def _like_previous_block(self, slot: Slot, same_inputs: SameInputs) -> Option:
+        """Returns the option that corresponds to the one remembered for the previous block."""
+        remembered = self._remembered.get(last_name(words(slot.layer.parts)), [])
+        named = {last_name(self._words(source.name)): source for source in reversed(same_inputs)}
+        option = tuple(
+            match
+            for name, layout in remembered
+            if name in named
+            for match in layer_matches(named[name], slot.layer, layout, loose=True)
+            if match.layout == layout
+        )
+        return option if len(option) == len(remembered) else ()
+
+    def same_inputs(self, slot: Slot) -> SameInputs:
+        """Returns the sources that PyTorch called with the input that the slot now gets."""
+        if slot.io is None or slot.io.input is None:
+            return {}
+        assignment, found = self.assignment, {}
+        given = assignment.value(slot.io.input)
+        for source in self._preferred(slot, self.sources):
+            taken = [call for choice in assignment.choices_using(source) for call in choice.calls]
+            for call in sorted(self.recording.calls.get(source, ()), key=taken.__contains__):
+                if call.input is None:
+                    continue
+                agrees = activations.agreeing(given, call.input, assignment.tolerance) is not None
+                channels = (
+                    0
+                    if agrees
+                    else activations.channels_moved(given, call.input, assignment.tolerance)
+                )
+                if agrees or channels:
+                    found[source] = SameInput(call, channels)
+                    break
+        return found
+
+    def _preferred(self, slot: Slot, sources: Iterable[SourceLayer]) -> list[SourceLayer]:
+        """Sorts unused sources first, and within those the ones that have the slot's name."""
+
+        def rank(source: SourceLayer) -> tuple[bool, bool]:
+            return self.assignment.is_used_up(source), operator.ne(*self._names(slot, source))
+
+        return sorted(sources, key=rank)
+
+    def nearest_input(
+        self, slot: Slot, calls: Sequence[LayerCall]
+    ) -> tuple[float, HostArray | None, LayerCall]:
+        """Finds the call whose input is nearest to the slot's, or the first call if none is near.
+
+        Returns:
+            The relative error, that input in the slot's layout, and the call.
+        """
+        given = (
+            None
+            if slot.io is None or slot.io.input is None
+            else self.assignment.value(slot.io.input)
+        )
+        found = [
+            (*activations.nearest(given, call.input), call)
+            if given and call.input
+            else (math.inf, None, call)
+            for call in calls
+        ]
+        return min(found, key=lambda item: min(item[0], activations.UNRELATED))
+
+    def by_input(
+        self, slot: Slot, same_inputs: SameInputs, *, unusual: bool = True
+    ) -> Iterator[Choice]:
+        """Yields the free choices among the sources that have the slot's input."""
+        channels = {source: same.channels for source, same in same_inputs.items()}
+        for option in options(slot, channels, unusual=unusual):
+            choice = Choice(option, tuple(same_inputs[match.source].call for match in option))
+            if self.assignment.is_free(choice):
+                yield from self._completions(slot, choice)
+
+    def has_siblings(self, slot: Slot) -> bool:
+        """Whether several sources, or several parts of one, have the slot's input and fit it."""
+        found = options(slot, dict.fromkeys(self.same_inputs(slot), 0), unusual=False)
+        return len({source_key(option) for option in itertools.islice(found, 8)}) > 1
+
+    def by_shape(self, slot: Slot, *, unusual: bool = True) -> Iterator[Choice]:
+        """Yields the free choices that fit, whatever their inputs, in PyTorch's call order."""
+        if self.is_skipped(slot):
+            return
+        found = options(slot, dict.fromkeys(self._eligible(slot), 0), unusual=False, by_source=True)
+        first = None
+        for choice in filter(self.assignment.is_free, map(Choice, found)):
+            first = first or choice
+            yield from self._completions(slot, choice)
+        if first is not None and unusual:
+            near = {match.source: 0 for match in first.option}
+            plain = set(options(slot, near, unusual=False))
+            for choice in (Choice(other) for other in options(slot, near) if other not in plain):
+                yield from (
+                    self._completions(slot, choice) if self.assignment.is_free(choice) else ()
+                )
+        leaves = len(slot.layer.leaves)
+        if leaves > 1:
+            yield from (c for c in self._completions(slot, Choice(())) if len(c.option) == leaves)
+        if slot.layer.main_leaf.purpose == "other":
+            yield Choice(())
+
+    def _eligible(self, slot: Slot) -> list[SourceLayer]:
+        matching, layer = self.assignment.matching, slot.layer
+        is_bare = len(layer.leaves) == 1 and layer.kind in ("bare", "norm")
+        sources = [
+            source
+            for source in (self._bare_sources if is_bare else self.sources)
+            if not matching.rules.skips_tensor(source.stored()[0])
+            if layer.main_leaf.purpose != "other"
+            or source.stored()[0] not in matching.tensors.parameters
+        ]
+        feeders = [c for s, c in self.assignment.chosen.items() if s.bit & slot.feeders and s.io]
+        done = max((self.order(match.source) for c in feeders for match in c.option), default=-1)
+        # A source that PyTorch ran before this slot's input existed is an unlikely match.
+        return self._preferred(slot, sorted(sources, key=lambda source: self.order(source) < done))
+
+    def _completions(self, slot: Slot, choice: Choice) -> Iterator[Choice]:
+        """Yields `choice` with bare tensors added for its unfilled leaves, such as a bias."""
+        used = {match.source for match in choice.option}
+        extras = []
+        for single in slot.layer.as_bare_layers():
+            if not any(single.main_leaf in match.parts for match in choice.option):
+                bare = (s for s in self.sources if s.kind == "bare" and s not in used)
+                found = (
+                    match
+                    for s in bare
+                    if not self.assignment.is_used_up(s)
+                    for match in layer_matches(s, single)
+                )
+                extras.append(list(itertools.islice(found, _MOST_BARE_TENSORS)))
+        distinct = (
+            added
+            for added in itertools.product(*filter(None, extras))
+            if len({match.source for match in added}) == len(added)
+        )
+        for added in itertools.chain([next(distinct, ())], distinct):
+            yield dataclasses.replace(choice, option=choice.option + added)
+
+    def passing_choices(
+        self, slot: Slot, first: Option = (), *, unusual: bool = True
+    ) -> Iterator[Choice]:
+        """Yields the choices with which the slot gives PyTorch's output, trying `first` first."""
+        same_inputs = self.same_inputs(slot)
+        choices: Iterable[Choice] = self.by_input(slot, same_inputs, unusual=unusual)
+        first = first or self._like_previous_block(slot, same_inputs)
+        if first and all(match.source in same_inputs for match in first):
+            earlier = Choice(first, tuple(same_inputs[match.source].call for match in first))
+            others = (choice for choice in choices if choice.option != first)
+            choices = itertools.chain(filter(self.assignment.is_free, [earlier]), others)
+        found = False
+        for choice in self._passing(slot, choices):
+            found = True
+            yield choice
+        if not found:
+            yield from self._passing(slot, self._despite_inputs(slot, same_inputs))
+
+    def _despite_inputs(self, slot: Slot, same_inputs: SameInputs) -> Iterator[Choice]:
+        """Yields likely choices whose inputs can differ correctly, as with patches or padding."""
+        is_dense = slot.layer.config.operation == "linear"
+        for choice in itertools.islice(self.by_shape(slot, unusual=False), 3):
+            source = choice.option[0].source if len(choice.option) == 1 else None
+            if source and source not in same_inputs and not (is_dense and len(source.shape()) == 2):
+                for call in self.recording.calls.get(source, [])[:2]:
+                    yield Choice(choice.option, (call,))
+
+    def _passing(self, slot: Slot, choices: Iterable[Choice]) -> Iterator[Choice]:
+        for choice in choices:
+            outputs = self.assignment.outputs(slot, choice)
+            output = activations.agreeing(*outputs, self.assignment.tolerance) if outputs else None
+            if output is not None:
+                yield dataclasses.replace(choice, output=output)
