@@ -31,7 +31,7 @@ if _typing.TYPE_CHECKING:
     from jaxckpt._checkpoint.state import State
     from jaxckpt._run.info import SaveInfo
     from jaxckpt._run.keep import Keep
-    from jaxckpt.convert import Conversion, from_torch, read_torch
+    from jaxckpt.convert import Conversion, Report, from_torch, read_torch
     from jaxckpt.evaluation import (
         PickleReader,
         PickleWriter,
@@ -100,6 +100,7 @@ __all__ = [
     "PredictionInfo",
     "PredictionReader",
     "PredictionWriter",
+    "Report",
     "SaveInfo",
     "State",
     "UnsafePickleError",
