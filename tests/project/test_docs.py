@@ -123,7 +123,11 @@ def test_api_reference_has_every_public_name_with_its_arguments():
     for package in (jaxckpt, jaxckpt.convert, jaxckpt.evaluation, jaxckpt.training):
         for name in package.__all__:
             value = getattr(package, name)
-            is_made_for_you = name.endswith("Error") or name in ("Conversion", "Description", "Report")
+            is_made_for_you = name.endswith("Error") or name in (
+                "Conversion",
+                "Description",
+                "Report",
+            )
             expected.append(f"`{name}`" if is_made_for_you else call_text(name, value))
             for member in vars(value):
                 if member[0] != "_" and inspect.isroutine(method := getattr(value, member)):

@@ -76,7 +76,7 @@ def validate(
             if divergence.error < math.inf and not (warnings or differences or tolerance_given):
                 warnings.append(
                     f"The outputs agree, but an intermediate value differs. "
- f"{report.differences[-1]}"
+                    f"{report.differences[-1]}"
                 )
         return Validation(error, warnings=tuple(warnings))
     if search is not None and not divergences and _reach_the_outputs(search, kept):
