@@ -102,7 +102,7 @@ class PendingSave:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Part:
+class _WrittenPart:
     """What one process has written, and whether its share of `params` is finite."""
 
     contents: Contents
@@ -180,7 +180,7 @@ class _SaveWriter:
     def _arranged(self) -> tuple[Mapping[str, Node], HostValues]:
         return backend_named(self.save.backend).arrange(self.save.items, self.save.data)
 
-    def _write_part(self) -> _Part:
+    def _write_part(self) -> _WrittenPart:
         if self.folder.is_local and not self.group.is_primary and not self.folder.exists():
             raise CheckpointError(
                 f"Process {self.group.index} cannot see {self.folder}, which process 0 has made. "
@@ -193,7 +193,7 @@ class _SaveWriter:
             with contextlib.suppress(OSError):
                 self._report({"error": str(error)}, Contents({}, {}, {}))
             raise
-        part = _Part(contents, self.save.has_finite_params())
+        part = _WrittenPart(contents, self.save.has_finite_params())
         self._report({"finite": part.is_finite}, contents)
         return part
 
@@ -205,12 +205,12 @@ class _SaveWriter:
             with self._report_file(self.group.index).create() as write:
                 write(manifest.encode(summary, contents))
 
-    def _reported_part(self, process: int) -> _Part:
+    def _reported_part(self, process: int) -> _WrittenPart:
         try:
             report = Manifest(self.folder, self._report_file(process).name)
             cause = report.summary.get("error")
             if cause is None:
-                return _Part(report.contents(), report.summary["finite"])
+                return _WrittenPart(report.contents(), report.summary["finite"])
         except CorruptError:
             cause = "it reports why itself, or does not share this file system"
         raise CheckpointError(
@@ -218,7 +218,7 @@ class _SaveWriter:
             "The earlier saves are unchanged."
         )
 
-    def _commit(self, draft: Draft, own: _Part) -> None:
+    def _commit(self, draft: Draft, own: _WrittenPart) -> None:
         reporters = range(self.group.size) if self.group.size > 1 else ()
         parts = [self._reported_part(process) for process in reporters] or [own]
         for process in reporters:

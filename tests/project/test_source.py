@@ -21,7 +21,7 @@ def test_no_two_classes_share_a_name():
     for module, tree in parsed_modules().items():
         for node in ast.walk(tree):
             if isinstance(node, ast.ClassDef):
-                homes[node.name].append(module)
+                homes[node.name.lstrip("_")].append(module)
     assert {name: modules for name, modules in homes.items() if len(modules) > 1} == {}
 
 
