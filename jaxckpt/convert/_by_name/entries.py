@@ -104,9 +104,8 @@ def target_entries(
     stacks = find_stacks(leaves, [(source.words, source.layer) for source in sources])
     sliced, names = [], {}
     for leaf in leaves:
-        start = next(
-            (leaf.parts[:n] for n in range(len(leaf.parts)) if leaf.parts[:n] in stacks), None
-        )
+        prefixes = (leaf.parts[:length] for length in range(len(leaf.parts)))
+        start = next(filter(stacks.__contains__, prefixes), None)
         if start is None:
             sliced.append(leaf)
             continue
@@ -123,9 +122,8 @@ def target_entries(
     for layer in target_layers(sliced, configs, (source.layer for source in sources)):
         length, family = names.get(layer.main_leaf, (0, ()))
         skipped = all(map(rules.skips_leaf, layer.leaves.values()))
-        entry = Entry(
-            layer, layer.parts, (*family, *words(layer.parts[length:])), skipped, stacked=length
-        )
+        name = (*family, *words(layer.parts[length:]))
+        entry = Entry(layer, layer.parts, name, skipped, stacked=length)
         given = rules.layouts_for("/".join(layer.parts), layer.main_leaf.name)
         if "join" in given and layer.kind == "kernel":
             outputs = layer.size("bias") if "bias" in layer.leaves else layer.shape()[-1]

@@ -200,13 +200,11 @@ class LayoutChooser:
             if other.matches[0].layout.in_first and other.matches[0].target.kind == "kernel"
         ]
         names = (source.torch_name.rpartition(".")[2], *pair.target.layer.parts[-1:])
-        if any(_NAMED_AS_TRANSPOSED.search(name) for name in names) or any(
-            _stem(other.source.layer) == _stem(source) for other in transposed
-        ):
+        has_transposed_sibling = any(_stem(p.source.layer) == _stem(source) for p in transposed)
+        if has_transposed_sibling or any(map(_NAMED_AS_TRANSPOSED.search, names)):
             reason = "has a shape that fits both a convolution and a transposed one"
-            self.questions.append(
-                LayoutQuestion(source, reason, (*_transposed_layouts(pair), "conv"))
-            )
+            answers = (*_transposed_layouts(pair), "conv")
+            self.questions.append(LayoutQuestion(source, reason, answers))
         else:
             self._assume("These are plain convolutions, though transposed ones would fit", pair)
         return first

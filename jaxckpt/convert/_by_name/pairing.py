@@ -40,7 +40,7 @@ class Pairing:
         # A name that the caller gave with `rename` is matched exactly, with its numbers.
         self._pair_equal(lambda s: _is_renamed_explicitly(s) and s.parts, lambda t: t.parts)
         self._drop_prefixes()
-        self._names = self._without_unreliable_numbers(self._names)
+        self._names = self._mask_numbers(self._names)
         for key in (self._names.__getitem__, lambda entry: spelling(self._names[entry])):
             self._pair_equal(key, key)
         self._pair_by_shape()
@@ -100,17 +100,14 @@ class Pairing:
         in_source, in_target = (".".join(map(str, start)) or "the root" for start in best)
         self.notes.append(f"{in_source} in the source is {in_target} in the target.")
 
-    def _without_unreliable_numbers(
-        self, names: dict[Entry[Any], Words]
-    ) -> dict[Entry[Any], Words]:
+    def _mask_numbers(self, names: dict[Entry[Any], Words]) -> dict[Entry[Any], Words]:
         """Returns `names`, changed so that numbers do not match where the sides count differently.
 
         `conv1` is the first convolution in PyTorch, but `Conv_1` is the second in Linen. And a
         `Sequential` numbers its activations too.
         """
-        in_source, in_target = (
-            _numbering([names[entry] for entry in side]) for side in self._sides()
-        )
+        in_source = _numbering([names[source] for source in self.sources])
+        in_target = _numbering([names[target] for target in self.targets])
         unreliable = {
             start
             for start, numbers in in_source.items()
@@ -139,9 +136,7 @@ class Pairing:
             for own in [_ShapeKey(target)]
         }
         # Where the parents' names differ, the numbers of the last names have not been checked yet.
-        lasts = self._without_unreliable_numbers(
-            {entry: last_name(name) for entry, name in self._names.items()}
-        )
+        lasts = self._mask_numbers({entry: last_name(name) for entry, name in self._names.items()})
         found: dict[TargetEntry, SourceEntry] = {}
         deepest = max(map(len, self._names.values()), default=0)
         for depth in reversed(range(deepest + 1)):
@@ -163,9 +158,7 @@ class Pairing:
         self._take(found)
         self.candidates = {target: options for target, options in fitting.items() if options}
         if found:
-            listed = [
-                f"{target.layer.name} is {found[target].layer.torch_name}" for target in found
-            ]
+            listed = [f"{t.layer.name} is {s.layer.torch_name}" for t, s in found.items()]
             self.notes.append(f"Matched by shape: {some(listed)}.")
 
 

@@ -17,6 +17,7 @@ from jaxckpt.convert._by_running.options import Option, expected_output
 from jaxckpt.convert._by_running.slots import Slot
 from jaxckpt.convert._by_running.torch_run import LayerCall
 from jaxckpt.convert._layers.matching import Matching
+from jaxckpt.convert._layers.roles import WEIGHT_KINDS
 from jaxckpt.convert._layers.source import SourceLayer
 from jaxckpt.convert._transforms.parts import Part, compose
 
@@ -51,8 +52,11 @@ class Assignment:
         for leaf, value in graph.leaves.items():
             graph.pin(value, self._stand_in(leaf))
 
-    def value(self, number: int) -> Activation:
-        return Activation.of(self.graph.get(number))
+    def input_of(self, slot: Slot) -> Activation | None:
+        """Returns the input that the slot now gets, or None if it is not a module of its own."""
+        if slot.io is None or slot.io.input is None:
+            return None
+        return Activation.of(self.graph.get(slot.io.input))
 
     def force(self, number: int, array: HostArray) -> None:
         """Replaces a value with PyTorch's, so that one error does not reach every later layer."""
@@ -78,21 +82,18 @@ class Assignment:
     def _fill(self, slot: Slot, option: Option) -> None:
         for leaf in slot.layer.leaves.values():
             parts = [part for match in option for part in match.parts.get(leaf, ())]
-            make = (
-                functools.partial(self._leaf_value, leaf, parts) if parts else self._stand_in(leaf)
-            )
-            self.graph.pin(self.graph.leaves[leaf], make)
+            composed = functools.partial(self._leaf_value, leaf, parts)
+            self.graph.pin(self.graph.leaves[leaf], composed if parts else self._stand_in(leaf))
 
     def _leaf_value(self, leaf: WeightLeaf, parts: list[Part]) -> jax.Array:
-        return jnp.asarray(
-            compose(leaf.name, leaf.shape, leaf.node.stored_dtype, parts, self._read)
-        )
+        values = compose(leaf.name, leaf.shape, leaf.node.stored_dtype, parts, self._read)
+        return jnp.asarray(values)
 
     def _stand_in(self, leaf: WeightLeaf) -> Callable[[], Any]:
         """Returns a function that makes an unmatched leaf: its own value, or a neutral one."""
         if leaf.purpose == "other" and not leaf.index:
             return lambda: self.matching.target.concrete_values([leaf.name])[leaf.name]
-        neutral = int(leaf.parts[-1] in ("scale", "var", "gamma"))
+        neutral = int(leaf.parts[-1] == "var" or WEIGHT_KINDS.get(leaf.parts[-1]) == "norm")
         return functools.partial(jnp.full, leaf.shape, neutral, leaf.node.stored_dtype)
 
     def is_free(self, choice: Choice) -> bool:
@@ -134,4 +135,4 @@ class Assignment:
             return None
         wanted = expected_output(choice.option[: len(calls)], [call.output for call in calls])
         self._fill(slot, choice.option)
-        return None if wanted is None else (self.value(slot.io.output), wanted)
+        return None if wanted is None else (Activation.of(self.graph.get(slot.io.output)), wanted)

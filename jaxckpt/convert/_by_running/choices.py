@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -61,24 +60,21 @@ class ChoiceFinder:
             if layer in recording.calls or identity(layer.stored()[0]) not in called
         ]
         self.sources = sorted(ran, key=self.order)
-        self._bare_sources = sorted(
-            (s for layer in ran for s in layer.as_bare_layers()), key=self.order
-        )
+        bare = [single for layer in ran for single in layer.as_bare_layers()]
+        self._bare_sources = sorted(bare, key=self.order)
         self._words = functools.cache(lambda name: words(components(name)))
         self._remembered: dict[Words, list[tuple[Words, Layout]]] = {}
 
     def order(self, source: SourceLayer) -> int:
         return self.recording.order.get(source.stored()[0], len(self.recording.order))
 
-    def _names(self, slot: Slot, source: SourceLayer) -> tuple[Words, Words]:
-        return self._words("/".join(slot.layer.parts)), self._words(source.name)
+    def _has_same_name(self, slot: Slot, source: SourceLayer) -> bool:
+        return self._words("/".join(slot.layer.parts)) == self._words(source.name)
 
     def holds_same_name(self, slot: Slot) -> bool:
         """Whether the slot holds only sources that have its own name."""
-        return all(
-            operator.eq(*self._names(slot, match.source))
-            for match in self.assignment.chosen[slot].option
-        )
+        option = self.assignment.chosen[slot].option
+        return all(self._has_same_name(slot, match.source) for match in option)
 
     def is_skipped(self, slot: Slot) -> bool:
         return all(map(self.assignment.matching.rules.skips_leaf, slot.layer.leaves.values()))
@@ -105,21 +101,17 @@ class ChoiceFinder:
 
     def same_inputs(self, slot: Slot) -> SameInputs:
         """Returns the sources that PyTorch called with the input that the slot now gets."""
-        if slot.io is None or slot.io.input is None:
-            return {}
-        assignment, found = self.assignment, {}
-        given = assignment.value(slot.io.input)
+        assignment, tolerance = self.assignment, self.assignment.tolerance
+        given, found = assignment.input_of(slot), SameInputs()
+        if given is None:
+            return found
         for source in self._preferred(slot, self.sources):
             taken = [call for choice in assignment.choices_using(source) for call in choice.calls]
             for call in sorted(self.recording.calls.get(source, ()), key=taken.__contains__):
                 if call.input is None:
                     continue
-                agrees = activations.agreeing(given, call.input, assignment.tolerance) is not None
-                channels = (
-                    0
-                    if agrees
-                    else activations.channels_moved(given, call.input, assignment.tolerance)
-                )
+                agrees = activations.agreeing(given, call.input, tolerance) is not None
+                channels = 0 if agrees else activations.channels_moved(given, call.input, tolerance)
                 if agrees or channels:
                     found[source] = SameInput(call, channels)
                     break
@@ -129,7 +121,7 @@ class ChoiceFinder:
         """Sorts unused sources first, and within those the ones that have the slot's name."""
 
         def rank(source: SourceLayer) -> tuple[bool, bool]:
-            return self.assignment.is_used_up(source), operator.ne(*self._names(slot, source))
+            return self.assignment.is_used_up(source), not self._has_same_name(slot, source)
 
         return sorted(sources, key=rank)
 
@@ -141,11 +133,7 @@ class ChoiceFinder:
         Returns:
             The relative error, that input in the slot's layout, and the call.
         """
-        given = (
-            None
-            if slot.io is None or slot.io.input is None
-            else self.assignment.value(slot.io.input)
-        )
+        given = self.assignment.input_of(slot)
         found = [
             (*activations.nearest(given, call.input), call)
             if given and call.input
@@ -182,9 +170,8 @@ class ChoiceFinder:
             near = {match.source: 0 for match in first.option}
             plain = set(options(slot, near, unusual=False))
             for choice in (Choice(other) for other in options(slot, near) if other not in plain):
-                yield from (
-                    self._completions(slot, choice) if self.assignment.is_free(choice) else ()
-                )
+                if self.assignment.is_free(choice):
+                    yield from self._completions(slot, choice)
         leaves = len(slot.layer.leaves)
         if leaves > 1:
             yield from (c for c in self._completions(slot, Choice(())) if len(c.option) == leaves)
@@ -213,12 +200,8 @@ class ChoiceFinder:
         for single in slot.layer.as_bare_layers():
             if not any(single.main_leaf in match.parts for match in choice.option):
                 bare = (s for s in self.sources if s.kind == "bare" and s not in used)
-                found = (
-                    match
-                    for s in bare
-                    if not self.assignment.is_used_up(s)
-                    for match in layer_matches(s, single)
-                )
+                free = (source for source in bare if not self.assignment.is_used_up(source))
+                found = (match for source in free for match in layer_matches(source, single))
                 extras.append(list(itertools.islice(found, _MOST_BARE_TENSORS)))
         distinct = (
             added

@@ -30,29 +30,22 @@ _SMALL = 1e-3
 
 def explain(search: LayerSearch, divergence: Divergence) -> tuple[str, str]:
     """Returns a sentence on where the models diverge, and text on the likely cause."""
-    slot, by = (
-        divergence.slot,
-        "in shape" if divergence.error == math.inf else f"by {divergence.error:.2g}",
-    )
+    slot, error, call = divergence.slot, divergence.error, divergence.call
+    by = "in shape" if error == math.inf else f"by {error:.2g}"
     if slot is not None and divergence.is_own:
         where = f"{_name_of(search, slot)} differs {by}, though its input agrees."
         return where, _own_cause(search, slot, divergence)
     feeders = search.slots.among(search.slots.feeders if slot is None else slot.feeders)
     where = "The output" if slot is None else f"The input of {_name_of(search, slot)}"
-    if slot is not None and divergence.error == math.inf and slot.io and slot.io.input is not None:
-        flax, torch = (
-            search.assignment.graph.shape(slot.io.input),
-            divergence.call and divergence.call.input,
-        )
-        by += f": {list(flax)} in Flax, {list(torch.array.shape)} in PyTorch" if torch else ""
+    if error == math.inf and slot and slot.io and slot.io.input is not None and call and call.input:
+        shape = search.assignment.graph.shape(slot.io.input)
+        by += f": {list(shape)} in Flax, {list(call.input.array.shape)} in PyTorch"
     return f"{where} differs {by}.", _cause_between(search, feeders, divergence)
 
 
 def _name_of(search: LayerSearch, slot: Slot) -> str:
-    origins = dict.fromkeys(
-        match.source.torch_name for match in search.assignment.chosen[slot].option
-    )
-    return slot.layer.name + (f" (PyTorch's {some([*origins], 3)})" if any(origins) else "")
+    names = dict.fromkeys(m.source.torch_name for m in search.assignment.chosen[slot].option)
+    return slot.layer.name + (f" (PyTorch's {some([*names], 3)})" if any(names) else "")
 
 
 def _attributes(search: LayerSearch, slots: Iterable[Slot], agrees: bool | None) -> dict[str, str]:
@@ -89,22 +82,16 @@ def _cause_between(search: LayerSearch, feeders: list[Slot], divergence: Diverge
     if heads:
         return heads
     # A convolution's input may differ in size because one side pads it first.
-    if divergence.error == math.inf and (
-        padding := _attributes(search, here, False).get("padding")
-    ):
+    padding = _attributes(search, here, False).get("padding")
+    if padding and divergence.error == math.inf:
         return padding
     ends = {other.io.output for other in search.slots.ordered if other.io and other is not slot}
     values = graph.outputs.values() if slot is None or slot.io is None else [slot.io.input]
     ops = graph.upstream([value for value in values if value is not None], ends.__contains__)
     earlier = [other for other in feeders if other.io is not None]
-    calls = [
-        call for other in earlier[-1:] for call in search.assignment.chosen[other].calls if call
-    ]
-    span = (
-        max((call.stop for call in calls), default=0),
-        divergence.call.start if divergence.call else None,
-    )
-    log = search.finder.recording.log[slice(*span)]
+    calls = search.assignment.chosen[earlier[-1]].calls if earlier else ()
+    since = max((call.stop for call in calls if call), default=0)
+    log = search.finder.recording.log[since : divergence.call.start if divergence.call else None]
     flax = _flax_operations(ops)
     torch = [*dict.fromkeys(_call_text(*entry) for entry in log if _is_notable(entry[0]))]
     start = _name_of(search, feeders[-1]) if feeders else "the model's input"

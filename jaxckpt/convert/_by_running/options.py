@@ -104,9 +104,8 @@ def _from_fused(slot: Slot, sources: Mapping[SourceLayer, int], groups: int) -> 
             # Parts of unequal sizes, as in grouped-query attention, line up from one end.
             starts = {*range(0, span - width + 1, width), *range(span - width, -1, -width)}
             for start in sorted(starts)[:64]:
-                layout = Layout(
-                    flatten=channels, source_slice=FusedSlice(start, start + width, groups)
-                )
+                taken = FusedSlice(start, start + width, groups)
+                layout = Layout(flatten=channels, source_slice=taken)
                 yield from _joined(slot, [(source, layout)], in_first)
 
 

@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from jaxckpt.convert._by_running import activations
 from jaxckpt.convert._by_running.assignment import Choice
@@ -100,7 +100,7 @@ class LayerSearch:
         calls = self._likely_calls(slot) if choice is None else []
         if calls:
             # An input can seem to agree, yet have its axes in an order that this layer cannot use.
-            seems_right = self._input_agrees(slot)
+            seems_right = any(self._same_input_choices(slot))
             distance = functools.partial(self._distance, slot, [] if seems_right else calls)
             self._repair(slot.ancestors, distance, briefly=seems_right)
             choice = next(self.finder.passing_choices(slot), None)
@@ -117,8 +117,8 @@ class LayerSearch:
             self._confirm(self._settled_by(slot), error)
         self._take(slot, choice)
 
-    def _input_agrees(self, slot: Slot) -> bool:
-        return any(self.finder.by_input(slot, self.finder.same_inputs(slot), unusual=False))
+    def _same_input_choices(self, slot: Slot) -> Iterator[Choice]:
+        return self.finder.by_input(slot, self.finder.same_inputs(slot), unusual=False)
 
     def _take(self, slot: Slot, choice: Choice) -> None:
         if self.finder.has_siblings(slot):
@@ -131,13 +131,10 @@ class LayerSearch:
 
     def _likely_calls(self, slot: Slot) -> list[LayerCall]:
         """Returns the next few PyTorch calls whose layers fit the slot's shapes."""
-        choices = itertools.islice(
-            self.finder.by_shape(slot, unusual=False), 4 * _MOST_LIKELY_CALLS
-        )
+        finder = self.finder
+        choices = itertools.islice(finder.by_shape(slot, unusual=False), 4 * _MOST_LIKELY_CALLS)
         sources = dict.fromkeys(match.source for choice in choices for match in choice.option[:1])
-        calls = [
-            call for source in sources for call in self.finder.recording.calls.get(source, [])[:1]
-        ]
+        calls = [call for source in sources for call in finder.recording.calls.get(source, [])[:1]]
         return [call for call in calls if call.input is not None][:_MOST_LIKELY_CALLS]
 
     def _distance(self, slot: Slot, calls: Sequence[LayerCall]) -> float:
@@ -148,8 +145,7 @@ class LayerSearch:
 
     def _settle_divergent(self, slot: Slot) -> None:
         """Makes the likeliest choice for a slot that no choice passes, and records why."""
-        assignment = self.assignment
-        if not self._input_agrees(slot):
+        if not any(self._same_input_choices(slot)):
             if not self._take_over_input(slot):
                 self._guess(slot)
                 return
@@ -158,10 +154,8 @@ class LayerSearch:
                 self._take(slot, choice)
                 return
         misses = []
-        for choice in itertools.islice(
-            self.finder.by_input(slot, self.finder.same_inputs(slot), unusual=False), 16
-        ):
-            outputs = assignment.outputs(slot, choice)
+        for choice in itertools.islice(self._same_input_choices(slot), 16):
+            outputs = self.assignment.outputs(slot, choice)
             misses.append((activations.nearest(*outputs)[0] if outputs else math.inf, choice))
         if not misses or self.finder.is_skipped(slot):
             self._guess(slot)
@@ -190,30 +184,21 @@ class LayerSearch:
 
         The two models may divide the same work differently between neighbouring modules.
         """
-        cleared = self._reaching(
-            passed, [f.slot for f in self.divergences if self._is_unexplained(f)]
-        )
-        self.divergences = [
-            divergence for divergence in self.divergences if divergence.slot not in cleared
-        ]
+        unexplained = [found.slot for found in self.divergences if self._is_unexplained(found)]
+        cleared = self._reaching(passed, unexplained)
+        self.divergences = [found for found in self.divergences if found.slot not in cleared]
 
     def _is_unexplained(self, divergence: Divergence) -> bool:
         """Whether a layer's own output differs although none of its settings do."""
-        matches = (
-            self.assignment.chosen[divergence.slot].option
-            if divergence.slot and divergence.is_own
-            else ()
-        )
-        found = [
-            difference for match in matches for difference in attribute_mismatches(match, False)
-        ]
-        return divergence.is_own and all(difference.only_in_training for difference in found)
+        if divergence.slot is None or not divergence.is_own:
+            return False
+        option = self.assignment.chosen[divergence.slot].option
+        mismatches = (found for match in option for found in attribute_mismatches(match, False))
+        return all(mismatch.only_in_training for mismatch in mismatches)
 
     def _add_divergence(self, divergence: Divergence) -> None:
         """Records a wrong input, unless an earlier divergent or unfilled layer explains it."""
-        divergent = [
-            other.slot for other in self.divergences if other.is_own or other.error == math.inf
-        ]
+        divergent = [d.slot for d in self.divergences if d.is_own or d.error == math.inf]
         unfilled = [
             slot
             for slot, choice in self.assignment.chosen.items()
@@ -257,9 +242,7 @@ class LayerSearch:
         alike = [slot for slot in unsure if shapes[slot.layer.main_leaf.shape] > 1]
         if alike:
             moved = self._backtracker(alike, error).interchangeable(_FEW_TRIES)
-            self.interchangeable.update(
-                slot for slot in moved if not self.finder.holds_same_name(slot)
-            )
+            self.interchangeable.update(s for s in moved if not self.finder.holds_same_name(s))
         for slot in slots:
             self.finder.remember(slot)
         self._open.difference_update(slots)
@@ -274,10 +257,8 @@ class LayerSearch:
         shapes = {slot.layer.main_leaf.shape for slot in suspects}
         unsure = self._open & (self._with_siblings | self.guessed)
         suspects += [slot for slot in unsure if slot.layer.main_leaf.shape in shapes]
-        tries = (
-            _FEW_TRIES if briefly or self._failed_repairs >= _FAILURES_BEFORE_FEW_TRIES else _TRIES
-        )
-        repaired = self._backtracker(suspects, error).repair(tries)
+        is_brief = briefly or self._failed_repairs >= _FAILURES_BEFORE_FEW_TRIES
+        repaired = self._backtracker(suspects, error).repair(_FEW_TRIES if is_brief else _TRIES)
         self._failed_repairs += not (repaired or briefly)
         return repaired
 

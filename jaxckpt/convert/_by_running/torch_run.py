@@ -106,9 +106,8 @@ def record(
 
 def _activation(tensor: Any) -> Activation:
     # A copy, since the next operation may work in place.
-    return Activation.of(
-        np.array(to_numpy(tensor) if is_torch(tensor, "Tensor") else tensor, order="C")
-    )
+    values = to_numpy(tensor) if is_torch(tensor, "Tensor") else tensor
+    return Activation.of(np.array(values, order="C"))
 
 
 @contextlib.contextmanager
@@ -210,6 +209,7 @@ class _LayerHooks:
     ) -> None:
         """Computes each projection's input and output, since none is called as a module."""
         import torch
+        from torch.nn.functional import linear
 
         given = inspect.signature(module.forward).bind(*args, **kwargs).arguments
         if not {"query", "key", "value"} <= given.keys():
@@ -219,18 +219,11 @@ class _LayerHooks:
             last, bias = layer.torch_name.rpartition(".")[2], module.in_proj_bias
             if last == "in_proj":
                 for x in {id(x): x for x in inputs}.values():
-                    self._add(
-                        module, layer, x, torch.nn.functional.linear(x, module.in_proj_weight, bias)
-                    )
+                    self._add(module, layer, x, linear(x, module.in_proj_weight, bias))
             elif last in ("q_proj", "k_proj", "v_proj"):
                 index, weight = "qkv".index(last[0]), getattr(module, f"{last}_weight")
                 bias = None if bias is None else bias[index * size :][:size]
-                self._add(
-                    module,
-                    layer,
-                    inputs[index],
-                    torch.nn.functional.linear(inputs[index], weight, bias),
-                )
+                self._add(module, layer, inputs[index], linear(inputs[index], weight, bias))
             elif last == "out_proj":
                 # With an identity for this projection, the module outputs the projection's input.
                 identity = {

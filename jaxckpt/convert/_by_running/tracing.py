@@ -31,11 +31,10 @@ def trace(
     arrays = {i: x for i, x in enumerate(arguments) if isinstance(x, np.ndarray | jax.Array)}
     names: list[str] = []
 
-    def function(values: list[Any], inputs: dict[int, Any]) -> list[Any]:
+    def function(values: list[Any], traced: dict[int, Any]) -> list[Any]:
         filled = {**fixed, **{leaf.name: x for leaf, x in zip(leaves, values, strict=True)}}
-        given = ModelInputs(
-            *jax.tree.unflatten(structure, (dict(enumerate(arguments)) | inputs).values())
-        )
+        flat = (dict(enumerate(arguments)) | traced).values()
+        given = ModelInputs(*jax.tree.unflatten(structure, flat))
         outputs = run_model(target, filled, given, CallHook(places, call_marked))
         found = dict(named_arrays(outputs))
         names[:] = found

@@ -18,6 +18,7 @@ from jaxckpt.convert._sources.target import explaining_flax_errors
 
 # An error with a known cause is accepted only up to this fraction of the default tolerance.
 _KNOWN_CAUSE_FACTOR = 0.1
+_HIDDEN_DIVERGENCE = "The outputs agree, but an intermediate value differs."
 _NEVER_RAN = "the sample never ran it"
 
 
@@ -59,9 +60,8 @@ def validate(
     comparison = compare_outputs(outputs, run.recording.outputs)
     error, divergences = comparison.error, search.divergences if search else []
     has_cause = (divergences or differences) and not tolerance_given
-    agrees = error is not None and error <= run.tolerance * (
-        _KNOWN_CAUSE_FACTOR if has_cause else 1
-    )
+    limit = run.tolerance * (_KNOWN_CAUSE_FACTOR if has_cause else 1)
+    agrees = error is not None and error <= limit
     if comparison.unpaired and error is not None:
         report.assumptions.append(f"PyTorch has no output like {some(comparison.unpaired)}.")
     _list_unverified(matching, run, report, agrees and comparison.is_conclusive)
@@ -74,32 +74,23 @@ def validate(
             # A different shape is usually another route to the same result. Different values
             # point to a bug that this sample happens to hide.
             if divergence.error < math.inf and not (warnings or differences or tolerance_given):
-                warnings.append(
-                    f"The outputs agree, but an intermediate value differs. "
-                    f"{report.differences[-1]}"
-                )
+                warnings.append(f"{_HIDDEN_DIVERGENCE} {report.differences[-1]}")
         return Validation(error, warnings=tuple(warnings))
     if search is not None and not divergences and _reach_the_outputs(search, kept):
         report.assumptions.append("Some leaves were not loaded, so only layers were compared.")
         return Validation(warnings=tuple(warnings))
     if error is None:
-        flax, torch = (
-            _shapes(outputs),
-            _shapes({k: v.array for k, v in run.recording.outputs.items()}),
-        )
+        flax = _shapes(outputs.values())
+        torch = _shapes(output.array for output in run.recording.outputs.values())
         start = f"The outputs differ in shape: {flax} in Flax, {torch} in PyTorch."
     else:
         start = f"The Flax model's outputs differ from PyTorch's by {error:.2g} (relative L2)."
-    lines = [
-        start,
-        *_causes(run, differences),
-        "The attempted conversion is in this error's .conversion.",
-    ]
-    return Validation(error, "\n".join(lines))
+    end = "The attempted conversion is in this error's .conversion."
+    return Validation(error, "\n".join([start, *_causes(run, differences), end]))
 
 
-def _shapes(outputs: Mapping[str, Any]) -> str:
-    return some([str(list(array.shape)) for array in outputs.values()]) or "no array"
+def _shapes(arrays: Iterable[Any]) -> str:
+    return some([str(list(array.shape)) for array in arrays]) or "no array"
 
 
 def _reach_the_outputs(search: LayerSearch, names: Iterable[str]) -> bool:
@@ -113,9 +104,7 @@ def _causes(run: RunResult, differences: list[str]) -> list[str]:
     """Returns the lines of the error that say why the outputs differ."""
     search = run.search
     if search is not None and search.divergences:
-        (where, cause), *later = (
-            diagnosis.explain(search, divergence) for divergence in search.divergences[:4]
-        )
+        (where, cause), *later = (diagnosis.explain(search, d) for d in search.divergences[:4])
         lines = [f"First difference: {where}", f"Likely cause: {cause}"]
         if later:
             places = count(len(search.divergences) - 1, "later place")
@@ -125,9 +114,8 @@ def _causes(run: RunResult, differences: list[str]) -> list[str]:
         return [f"Likely cause: {differences[0]}"]
     if search is None:
         return ["The Flax model cannot be traced, so its layers were matched by name alone."]
-    if unplaced := [
-        slot.layer.name for slot, c in search.assignment.chosen.items() if not c.option
-    ]:
+    unplaced = [slot.layer.name for slot, c in search.assignment.chosen.items() if not c.option]
+    if unplaced:
         return [f"Likely cause: {some(unplaced)}, for which the run found no tensors."]
     return [
         "Each layer agrees when it is given PyTorch's input, so rounding errors may be growing "

@@ -127,13 +127,13 @@ def _spec(name: str, shape: Any, dtype: str, **rest: Any) -> tuple[str, TensorSp
 
 
 def _part(take: Any = (), into: Any = (), **rest: Any) -> Part:
-    part = Part(take=_steps(take), into=_steps(into), **rest)
+    part = Part(take=_transforms(take), into=_transforms(into), **rest)
     if part.mode not in ("set", "add", "copy") or not isinstance(part.offset, int | float):
         raise ValueError(f"a part of {part.tensor} has a bad mode or offset")
     return part
 
 
-def _steps(steps: Any) -> Transforms:
+def _transforms(steps: Any) -> Transforms:
     return tuple(transform_from_json(name, arguments) for name, arguments in steps)
 
 

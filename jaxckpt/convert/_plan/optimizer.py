@@ -122,14 +122,10 @@ class _OptaxFiller:
                     self.state.setdefault(first, self.state[second])
         self._steps = {int(entry["step"]) for entry in self.state.values() if "step" in entry}
         # The optimizer may have been initialised with the parameters alone, or with all variables.
-        self._leaf_names = {
-            path_name(path): name
-            for start in (1, 0)
-            for name, recipe in self.plan.recipes.items()
-            if (path := recipe.path[start:])
-            and (not start or conventions_of(self.plan.form).has_collections)
-            if recipe.trainable or not start
-        }
+        recipes, self._leaf_names = self.plan.recipes, dict[str, str]()
+        if conventions_of(self.plan.form).has_collections:
+            self._leaf_names = {path_name(r.path[1:]): n for n, r in recipes.items() if r.trainable}
+        self._leaf_names |= {name: name for name in recipes}
 
     def fill(self, node: Node, is_root: bool = True) -> dict[Array, Node]:
         """Returns the new value of each moment and step count under `node`."""
