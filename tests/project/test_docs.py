@@ -112,6 +112,9 @@ def test_links_lead_to_files_and_headings(name):
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
 
 
+NEVER_CONSTRUCTED = ("Conversion", "Description", "PredictionColumn", "Report")
+
+
 def call_text(name, function):
     parameters = inspect.signature(function).parameters.values()
     bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
@@ -123,11 +126,7 @@ def test_api_reference_has_every_public_name_with_its_arguments():
     for package in (jaxckpt, jaxckpt.convert, jaxckpt.evaluation, jaxckpt.training):
         for name in package.__all__:
             value = getattr(package, name)
-            is_made_for_you = name.endswith("Error") or name in (
-                "Conversion",
-                "Description",
-                "Report",
-            )
+            is_made_for_you = name.endswith("Error") or name in NEVER_CONSTRUCTED
             expected.append(f"`{name}`" if is_made_for_you else call_text(name, value))
             for member in vars(value):
                 if member[0] != "_" and inspect.isroutine(method := getattr(value, member)):
