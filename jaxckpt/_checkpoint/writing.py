@@ -131,27 +131,24 @@ class _SaveWriter:
 
         def begin_draft() -> str:
             commit.sweep(save.root)
-            drafts.append(Draft.begin(save.root, save.unit, save.number))
+            drafts.append(Draft.begin(save.root, save.unit, save.number, resumable=False))
             return drafts[0].commit.folder.name
 
         folder = save.root / group.broadcast("naming a save", begin_draft)
         return _SaveWriter(save, group, folder, drafts[0] if drafts else None)
 
     def run(self, prune: Callable[[Location], None]) -> Location:
-        started = time.monotonic()
         try:
-            failure = self._write_and_commit()
+            failure = self._write_and_commit(prune)
         except BaseException:
             # After a Ctrl-C or a timeout, other processes may still be writing into the folder.
-            if self.draft is not None:
-                self.draft.discard() if self.group.size == 1 else self.draft.abandon()
+            if self.draft is not None and self.group.size > 1:
+                self.draft.abandon()
+            elif self.draft is not None:
+                self.draft.discard()
             raise
         if self.draft is not None and failure is not None:
             self.draft.discard()
-        elif self.draft is not None:
-            megabytes, seconds = self.save.nbytes / 2**20, time.monotonic() - started
-            _LOG.info("Saved %.1f MiB to %s in %.2f s", megabytes, self.folder, seconds)
-            prune(self.folder)
         self.group.barrier(f"{self.folder.name}/committed")
         if failure is not None:
             raise failure
@@ -161,9 +158,9 @@ class _SaveWriter:
             )
         return self.folder
 
-    def _write_and_commit(self) -> Exception | None:
+    def _write_and_commit(self, prune: Callable[[Location], None]) -> Exception | None:
         """Returns a failure instead of raising it, since every process must reach both barriers."""
-        failure = None
+        started, failure = time.monotonic(), None
         try:
             own = self._write_part()
         except Exception as error:
@@ -172,6 +169,9 @@ class _SaveWriter:
         if failure is None and self.draft is not None:
             try:
                 self._commit(self.draft, own)
+                megabytes, seconds = self.save.nbytes / 2**20, time.monotonic() - started
+                _LOG.info("Saved %.1f MiB to %s in %.2f s", megabytes, self.folder, seconds)
+                prune(self.folder)
             except Exception as error:
                 return error
         return failure

@@ -18,18 +18,25 @@ from jaxckpt._storage.location import Location
 PROGRESS = "progress.json"
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Draft:
-    """A folder that this process is writing."""
+    """A folder that this process is writing.
+
+    Attributes:
+        resumable: Whether another writer may take it over. If not, it stays this writer's even if
+            something such as a sync client removes its marker.
+    """
 
     commit: Commit
     marker: Marker
+    resumable: bool = True
+    _is_committed: bool = False
 
     @staticmethod
-    def begin(root: Location, unit: str, number: int) -> "Draft":
+    def begin(root: Location, unit: str, number: int, *, resumable: bool = True) -> "Draft":
         root.make_folder()
         named = commit.next_commit(root, unit, number)
-        draft = Draft(named, commit.mark(named.folder))
+        draft = Draft(named, commit.mark(named.folder), resumable)
         try:
             named.folder.make_folder()
         except BaseException:
@@ -47,8 +54,11 @@ class Draft:
             marker.remove()
         return draft
 
+    def _is_owned(self) -> bool:
+        return not self.resumable or self.marker.is_held()
+
     def check(self) -> None:
-        if not self.marker.is_held():
+        if not self._is_owned():
             raise CheckpointError(f"Another writer has taken over {self.commit.folder}.")
 
     def record(self, summary: dict[str, Any], contents: manifest.Contents, *, final: bool) -> None:
@@ -61,8 +71,10 @@ class Draft:
         with (folder / (manifest.NAME if final else PROGRESS)).replace() as write:
             write(manifest.encode({**summary, "order": self.commit.order}, contents))
         if final:
+            self._is_committed = True
             with contextlib.suppress(OSError):
-                (folder / PROGRESS).remove()
+                if self.resumable:
+                    (folder / PROGRESS).remove()
                 self.marker.remove()
             self.abandon()
 
@@ -76,10 +88,11 @@ class Draft:
         self.abandon()
 
     def discard(self) -> None:
-        """Removes the draft. What cannot be removed keeps its marker, for a later sweep."""
+        """Removes the draft, unless it is committed. What cannot be removed keeps its marker."""
         with contextlib.suppress(OSError):
-            if self.marker.is_held():
-                commit.erase(self.commit.folder)
+            if self._is_owned():
+                if not self._is_committed:
+                    commit.erase(self.commit.folder)
                 self.marker.remove_unless_needed()
         self.abandon()
 

@@ -183,3 +183,7 @@ def _moments(leaf: Any) -> tuple[float | None, float | None]:
         return None, None
     values = jnp.abs(leaf) if jnp.iscomplexobj(leaf) else jnp.asarray(leaf, jnp.float32)
     return float(values.mean()), float(values.std())
+
+
+Summary = ModelSummary
+"""The name that users' own pickles of a `ModelSummary` may have for it."""

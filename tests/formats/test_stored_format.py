@@ -69,7 +69,13 @@ def test_version_1_safetensors_export_opens():
 
 
 def test_users_pickles_of_released_classes_open():
-    modules = {"State": "state", "Keep": "keep", "SaveInfo": "info"}
-    for name, module in modules.items():
-        pickled = f"cjaxckpt._checkpoint.{module}\n{name}\n.".encode()
-        assert pickle.loads(pickled) is getattr(jaxckpt, name)
+    classes = {
+        "_checkpoint.state\nState": jaxckpt.State,
+        "_checkpoint.keep\nKeep": jaxckpt.Keep,
+        "_checkpoint.info\nSaveInfo": jaxckpt.SaveInfo,
+        "convert._report\nReport": jaxckpt.Report,
+        "evaluation._store\nPredictionInfo": jaxckpt.PredictionInfo,
+        "training._summary\nSummary": jaxckpt.training.ModelSummary,
+    }
+    for name, cls in classes.items():
+        assert pickle.loads(f"cjaxckpt.{name}\n.".encode()) is cls

@@ -78,3 +78,34 @@ def test_ctrl_c_in_a_save_leaves_no_trace(run, backend, monkeypatch):
     assert len(list(run.iterdir())) == 1
     ckpt.save()
     assert jaxckpt.load(run)["step"] == 2
+
+
+def test_save_commits_though_a_sync_client_removes_its_marker(run):
+    code = """
+        import helpers, pathlib
+        def remove_markers(event, arguments):
+            if event == "open" and str(arguments[0]).endswith("params.pkl"):
+                for marker in pathlib.Path(sys.argv[1]).glob("*.unfinished-*"):
+                    marker.unlink()
+                    print("removed")
+        sys.addaudithook(remove_markers)
+        helpers.save_steps(sys.argv[1], [1])
+    """
+    assert python(code, run).stdout == "removed\n"
+    assert jaxckpt.Checkpoint(run).restore().step == 1
+
+
+def test_ctrl_c_right_after_the_commit_keeps_the_save(run):
+    code = """
+        import helpers, pytest
+        pending = [KeyboardInterrupt]
+        def interrupt(event, arguments):
+            if event == "os.remove" and ".unfinished-" in str(arguments[0]) and pending:
+                raise pending.pop()
+        sys.addaudithook(interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            helpers.save_steps(sys.argv[1], [1])
+    """
+    python(code, run)
+    assert jaxckpt.Checkpoint(run).restore().step == 1
+    assert len(list(run.iterdir())) == 1
