@@ -10,7 +10,6 @@ from jaxckpt._checkpoint import state as states
 from jaxckpt._checkpoint.capturing import GatheredTree, capture
 from jaxckpt._checkpoint.misuse import MisuseWarnings
 from jaxckpt._checkpoint.restoring import Restored
-from jaxckpt._checkpoint.script_variables import script_variables
 from jaxckpt._checkpoint.unread import UnreadParts
 from jaxckpt._checkpoint.writing import PendingSave
 from jaxckpt._errors import CheckpointError, columns, count
@@ -80,7 +79,7 @@ class Saver:
                 lambda: self._pending(group, backend, state, captured, metrics, copy=not wait),
             )
             report = resume_probe.watch_save(
-                self._run.root, pending.number, cause, lambda: script_variables(state)
+                self._run.root, pending.number, cause, lambda: _script_variables(state)
             )
         keep, lineage = pending.keep or Keep(), pending.lineage
         progress = Progress(pending.unit, pending.number, pending.epoch)
@@ -146,6 +145,13 @@ class Saver:
             ),
             known=frozenset(save.name for save in earlier),
         )
+
+
+def _script_variables(state: states.State) -> object:
+    # Only `jaxckpt check-resume` needs this module, so other programs do not import it.
+    from jaxckpt._checkpoint.script_variables import script_variables
+
+    return script_variables(state)
 
 
 def saves_of_run(run: Run) -> list[Save]:

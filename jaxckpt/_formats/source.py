@@ -111,7 +111,8 @@ class Source:
             device: Where the arrays go, if not where the template's are.
             builder: Given by a caller that will go on to update the template's live objects.
         """
-        refuse_unreadable(root, self.label)
+        if not self.is_own_save:
+            refuse_unreadable(root, self.label)
         placing = Placing.of(root, fitting.targets, device)
         boxes, nodes = placing.boxes(), arrays(root)
         duplicates = [pair for copy in fitting.copies for pair in _paired_arrays(copy)]

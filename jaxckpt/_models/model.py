@@ -16,7 +16,6 @@ Purpose: TypeAlias = Literal["parameter", "statistic", "other", "random"]
 """What an array is for: it is trained, a running statistic, another variable, or random state."""
 Place: TypeAlias = tuple[str, ...]
 """The path of a submodule within its model."""
-Shape: TypeAlias = tuple[int, ...]
 
 COLLECTIONS: dict[Any, Purpose] = {"params": "parameter", "batch_stats": "statistic"}
 

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 from jaxckpt._errors import CheckpointError
 from jaxckpt._models import equinox, haiku, linen, nnx
 from jaxckpt._models.layers import LayerConfig, LayerConventions
-from jaxckpt._models.model import Form, Model, Place, Purpose, Shape
+from jaxckpt._models.model import Form, Model, Place, Purpose
 from jaxckpt._tree.assemble import assemble
 from jaxckpt._tree.flatten import flatten
 from jaxckpt._tree.nodes import Array, Branch, Constant, Node, Path, child_path, path_name
+from jaxckpt._tree.shards import Shape
 
 
 class Adapter(Protocol):

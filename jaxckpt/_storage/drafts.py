@@ -1,8 +1,8 @@
 """Writes a new commit. Every save and every set of predictions is committed through a `Draft`.
 
 A draft is a folder with a marker and no manifest yet (see `commit`). The marker says who owns the
-draft, so a writer whose marker is gone must stop. A long-running writer may list the files that are
-durable so far in `progress.json`, and a later process can then take the draft over.
+draft. The writer of a resumable draft may list the files that are durable so far in
+`progress.json`. A later process can then take the draft over, and the first writer must stop.
 """
 
 import contextlib

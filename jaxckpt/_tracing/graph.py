@@ -6,8 +6,9 @@ from typing import Any
 
 import jax
 
-from jaxckpt._models.model import Place, Shape
+from jaxckpt._models.model import Place
 from jaxckpt._models.weights import WeightLeaf
+from jaxckpt._tree.shards import Shape
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

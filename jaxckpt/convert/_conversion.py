@@ -252,11 +252,7 @@ class Conversion:
 
         Args:
             path: A file that `save` wrote.
-            target: The model to fill, as for `from_torch`. The results then have its containers,
-                dtypes, shardings and skipped leaves. Without it they are plain dicts of the leaves
-                that the mapping fills.
-            sample: An input for the model, if `target` is a Linen module.
-            call_kwargs: Further arguments for that Linen module.
+            target, sample, call_kwargs: As for `from_json`.
 
         Returns:
             A conversion with no `weights`. Use its `apply` to convert some.

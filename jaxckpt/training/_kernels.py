@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 
-from jaxckpt._models.model import Shape
+from jaxckpt._tree.shards import Shape
 from jaxckpt.training._leaves import last_part, parent
 
 # What Linen, NNX, Haiku and Equinox call a layer's weights.

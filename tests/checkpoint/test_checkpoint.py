@@ -208,20 +208,6 @@ def test_save_and_restore_work_inside_a_running_event_loop(run, backend, wait):
     assert_same(asyncio.run(cell()), state_at(1))
 
 
-def test_import_loads_no_heavy_library_and_changes_no_global_state():
-    code = """
-        import logging, signal, threading, jax
-        def observe():
-            return [*logging.root.handlers, signal.getsignal(15), *threading.enumerate()]
-        before = observe()
-        import jaxckpt
-        assert observe() == before
-        print({name.split(".")[0] for name in sys.modules}
-              & {"orbax", "flax", "optax", "torch", "pyarrow", "pandas", "matplotlib"})
-    """
-    assert python(code).stdout == "set()\n"
-
-
 def test_converter_and_the_rest_are_imported_on_first_use():
     code = """
         import jaxckpt

@@ -22,18 +22,21 @@ def test_each_public_name_is_the_object_that_type_checkers_see():
     assert declared == {name: getattr(jaxckpt, name) for name in jaxckpt.__all__}
 
 
-def test_first_use_loads_no_heavy_library_and_changes_no_global_state():
+@pytest.mark.parametrize(
+    "statement", ["import jaxckpt", "from jaxckpt import Checkpoint, create_checkpoint, load, save"]
+)
+def test_import_loads_no_heavy_library_and_changes_no_global_state(statement):
     code = """
         import logging, signal, threading, jax
         def observe():
             return [*logging.root.handlers, signal.getsignal(15), *threading.enumerate()]
         before = observe()
-        from jaxckpt import Checkpoint, create_checkpoint, load, save
+        exec(sys.argv[1])
         assert observe() == before
         print({name.split(".")[0] for name in sys.modules}
               & {"orbax", "flax", "optax", "torch", "pyarrow", "pandas", "matplotlib"})
     """
-    assert python(code).stdout == "set()\n"
+    assert python(code, statement).stdout == "set()\n"
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 
 from jaxckpt._models import haiku, linen
-from jaxckpt._models.model import Shape
+from jaxckpt._tree.shards import Shape
 from jaxckpt.convert._layers.layer_kind import LayerKind, LayerMatch, LeafParts
 from jaxckpt.convert._layers.source import SourceLayer
 from jaxckpt.convert._layers.target import TargetLayer

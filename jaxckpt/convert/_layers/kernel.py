@@ -10,8 +10,9 @@ from typing import Any
 from jaxckpt._errors import ConversionError
 from jaxckpt._models import haiku
 from jaxckpt._models.layers import GAIN_ROLE
-from jaxckpt._models.model import Form, Shape
+from jaxckpt._models.model import Form
 from jaxckpt._models.weights import conventions_of
+from jaxckpt._tree.shards import Shape
 from jaxckpt.convert._layers.attention import slice_of_stacked_bias
 from jaxckpt.convert._layers.layer_kind import LayerKind, LayerMatch, LeafParts
 from jaxckpt.convert._layers.source import SourceLayer

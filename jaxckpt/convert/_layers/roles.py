@@ -6,8 +6,8 @@ since models ported from one library to another often keep their names.
 
 from collections.abc import Mapping
 
-from jaxckpt._models.model import Shape
 from jaxckpt._models.weights import ALL_CONVENTIONS
+from jaxckpt._tree.shards import Shape
 
 WEIGHT_KINDS = {"weight": "kernel", "gamma": "norm"} | {
     name: kind for library in ALL_CONVENTIONS for name, kind in library.weight_kinds.items()

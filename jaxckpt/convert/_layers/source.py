@@ -9,8 +9,8 @@ from typing import NamedTuple
 from jaxckpt._errors import CheckpointError
 from jaxckpt._loading.rules import NameRules
 from jaxckpt._models.layers import LayerConfig
-from jaxckpt._models.model import Shape
 from jaxckpt._tree.nodes import Array, type_name
+from jaxckpt._tree.shards import Shape
 from jaxckpt.convert._layers.roles import ROLES, kind_from_shapes
 from jaxckpt.convert._sources.tensors import SourceTensors
 from jaxckpt.convert._transforms.weight_norm import FoldedWeights, WeightNorm

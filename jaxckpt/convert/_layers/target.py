@@ -5,9 +5,10 @@ import math
 from collections.abc import Iterable, Iterator
 
 from jaxckpt._models.layers import LayerConfig, LeavesByModule
-from jaxckpt._models.model import Place, Shape
+from jaxckpt._models.model import Place
 from jaxckpt._models.weights import ALL_CONVENTIONS, WeightLeaf
 from jaxckpt._tree.nodes import type_name
+from jaxckpt._tree.shards import Shape
 from jaxckpt.convert._layers.roles import ROLES, WEIGHT_KINDS, kind_from_shapes
 
 _ROLES_OF_KIND = {"kernel": ("weight", "bias"), "embedding": ("weight",)}

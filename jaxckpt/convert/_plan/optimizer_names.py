@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from jaxckpt._errors import CheckpointError, ConversionError, choices
 from jaxckpt._loading.state_dict import unwrapped
-from jaxckpt._models.model import Shape
+from jaxckpt._tree.shards import Shape
 from jaxckpt.convert._plan.plan import Plan
 
 _MOST_SEARCH_STATES = 200_000

@@ -4,8 +4,9 @@ import dataclasses
 import math
 from typing import Any
 
-from jaxckpt._models.model import Form, Shape
+from jaxckpt._models.model import Form
 from jaxckpt._tree.nodes import Path
+from jaxckpt._tree.shards import Shape
 from jaxckpt.convert._transforms.parts import Part
 from jaxckpt.convert._transforms.views import size_after
 from jaxckpt.convert._transforms.weight_norm import FoldedWeights

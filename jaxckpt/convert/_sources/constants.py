@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxckpt._formats.parsing import parsing
 from jaxckpt._formats.torch_tensors import MAX_EXPANDED
-from jaxckpt._models.model import Shape
 from jaxckpt._tree.dtypes import HostArray, as_bytes
+from jaxckpt._tree.shards import Shape
 from jaxckpt.convert._sources.tensors import SourceTensors
 from jaxckpt.convert._transforms.views import squeezed
 

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 
-from jaxckpt._models.model import Shape
+from jaxckpt._tree.shards import Shape
 from jaxckpt.convert._transforms.views import Reshape, Slice, Transform
 
 

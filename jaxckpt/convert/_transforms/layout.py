@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from jaxckpt._models.model import Shape
+from jaxckpt._tree.shards import Shape
 from jaxckpt.convert._transforms.fused import FusedSlice
 from jaxckpt.convert._transforms.views import Flip, Reshape, Transform, Transpose
 

@@ -7,8 +7,8 @@ from typing import Any, Literal
 import numpy as np
 
 from jaxckpt._loading.casting import cast
-from jaxckpt._models.model import Shape
 from jaxckpt._tree.dtypes import HostArray, aligned_empty
+from jaxckpt._tree.shards import Shape
 from jaxckpt.convert._transforms.views import Transforms, shape_after, view, write
 
 ReadTensor = Callable[[str], HostArray]

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias, get_args
 
 import numpy as np
 
-from jaxckpt._models.model import Shape
 from jaxckpt._tree.dtypes import HostArray
+from jaxckpt._tree.shards import Shape
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxckpt._models.model import Shape
 from jaxckpt._tree.dtypes import HostArray
 from jaxckpt._tree.nodes import Array
+from jaxckpt._tree.shards import Shape
 from jaxckpt.convert._transforms.parts import ReadTensor
 
 # `<name>_g` and `<name>_v`, or `parametrizations.<name>.original0` and `original1`.
