@@ -1,5 +1,6 @@
 """Reads a table of predictions, from Arrow files or from a pickle."""
 
+import copy
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, overload
@@ -19,6 +20,7 @@ from jaxckpt._tree.dtypes import EXTENDED, HostArray
 from jaxckpt._typing import PyTree
 from jaxckpt.evaluation._store.columns import checked_batch, row_count
 from jaxckpt.evaluation._store.directory import PredictionStore, step_of
+from jaxckpt.evaluation._store.selection import Selection
 from jaxckpt.evaluation._store.table import ArrowTable
 
 if TYPE_CHECKING:
@@ -57,6 +59,9 @@ class PickledTable:
 
     def read(self, names: Sequence[str], rows: range | HostArray) -> Rows:
         return {name: self._rows[name][np.asarray(rows, np.int64)] for name in names}
+
+    def record_batch_ends(self) -> list[int]:
+        return [len(self)]
 
 
 class PredictionReader:
@@ -105,12 +110,18 @@ class PredictionReader:
             with record.parsing():
                 self.metadata: dict[str, Any] = dict(from_record(record.summary["metadata"]))
             self.path, self.step = found.folder.path, step_of(found)
+            self._rows = Selection(self._table, range(len(self._table)))
             return
         self._table = PickledTable(store.pickle, trusted)
         self.path, self.metadata = store.pickle.path, self._table.metadata
+        self._rows = Selection(self._table, range(len(self._table)))
 
     def __len__(self) -> int:
-        return len(self._table)
+        return len(self._rows)
+
+    def _record_batch_ends(self) -> list[int]:
+        """Returns the rows at which it is cheapest to cut reads. The last is `len(self)`."""
+        return self._rows.record_batch_ends()
 
     def __repr__(self) -> str:
         types = ", ".join(f"{name}: {kind}" for name, kind in self._table.types.items())
@@ -132,8 +143,18 @@ class PredictionReader:
     def __iter__(self) -> Iterator[str]:
         return iter(self.columns)
 
-    def __getitem__(self, name: str) -> "PredictionColumn":
-        return PredictionColumn(self._table, *self._checked_names([name]))
+    @overload
+    def __getitem__(self, index: str) -> "PredictionColumn": ...
+    @overload
+    def __getitem__(
+        self, index: "slice | list[int] | HostArray | PredictionColumn"
+    ) -> "PredictionReader": ...
+    def __getitem__(self, index: Any) -> "PredictionColumn | PredictionReader":
+        if isinstance(index, str):
+            return PredictionColumn(self._rows, *self._checked_names([index]))
+        selected = copy.copy(self)
+        selected._rows = self._rows.select(index)
+        return selected
 
     def _checked_names(self, columns: str | Sequence[str] | None) -> list[str]:
         if columns is None:
@@ -160,7 +181,7 @@ class PredictionReader:
             >>> reader.read()
             {'ids': array(['a', 'b', 'c'], dtype=object), 'labels': array([0, 1, 1])}
         """
-        return self._table.read(self._checked_names(columns), range(len(self)))
+        return self._rows.read(self._checked_names(columns))
 
     def batches(
         self, size: int, columns: str | Sequence[str] | None = None
@@ -183,8 +204,8 @@ class PredictionReader:
         """
         if (whole_number(size) or 0) < 1:
             raise CheckpointError(f"The batch size must be a positive integer, not {size!r}.")
-        names, rows = self._checked_names(columns), range(len(self))
-        return (self._table.read(names, rows[start : start + size]) for start in rows[::size])
+        names = self._checked_names(columns)
+        return (self[start : start + size].read(names) for start in range(0, len(self), size))
 
     def to_pandas(self, columns: str | Sequence[str] | None = None) -> "pandas.DataFrame":
         """Reads whole columns into a DataFrame. It needs pandas, from the `analysis` extra.
@@ -234,14 +255,14 @@ class PredictionColumn:
         ((3, 3), array([0., 1., 0.]))
     """
 
-    def __init__(self, table: ArrowTable | PickledTable, name: str) -> None:
-        self._table, self._name = table, name
-        self._type: ColumnType = table.types[name]
+    def __init__(self, rows: Selection, name: str) -> None:
+        self._rows, self._name = rows, name
+        self._type: ColumnType = rows.table.types[name]
         empty = self._type.empty(0)
-        self.shape, self.dtype = (len(table), *empty.shape[1:]), empty.dtype
+        self.shape, self.dtype = (len(rows), *empty.shape[1:]), empty.dtype
 
     def __len__(self) -> int:
-        return len(self._table)
+        return len(self._rows)
 
     def __repr__(self) -> str:
         return f"<column {self._name}: {len(self):,} rows of {self._type}>"
@@ -272,4 +293,5 @@ class PredictionColumn:
         return self._read(distinct)[order.reshape(wanted.shape)]
 
     def _read(self, rows: range | HostArray) -> HostArray:
-        return self._table.read([self._name], rows)[self._name]
+        index = slice(rows.start, rows.stop, rows.step) if isinstance(rows, range) else rows
+        return self._rows.select(index).read([self._name])[self._name]

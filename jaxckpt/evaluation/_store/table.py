@@ -78,6 +78,9 @@ class ArrowTable:
     def __len__(self) -> int:
         return self.record_batches[-1].end_row if self.record_batches else 0
 
+    def record_batch_ends(self) -> list[int]:
+        return [info.end_row for info in self.record_batches]
+
     @functools.cached_property
     def schema(self) -> Any:
         return arrow.schema_of(self.types)
