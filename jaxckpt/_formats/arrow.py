@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -36,6 +36,11 @@ class ColumnType:
     @property
     def item_dtype(self) -> np.dtype[Any]:
         return np.dtype(object) if self.dtype in TEXT else dtype_from_name(self.dtype)
+
+    @property
+    def is_stored_as_is(self) -> bool:
+        """Whether the column's one Arrow buffer has the same bytes as its NumPy array."""
+        return not self.ragged and self.dtype not in (*TEXT, "bool") and self.dtype not in EXTENDED
 
     def empty(self, rows: int) -> HostArray:
         """Returns an uninitialised column of this type."""
@@ -109,20 +114,56 @@ def read_batch(data: HostArray, schema: Any) -> Any:
     return batch
 
 
+def from_buffers(arrow_type: Any, length: int, buffers: Iterator[HostArray]) -> Any:
+    """Rebuilds an Arrow column from the bytes of its `buffers()`, without copying them."""
+    import pyarrow as pa
+
+    arrow_type = getattr(arrow_type, "storage_type", arrow_type)
+    validity, children = next(buffers), None
+    own = [pa.py_buffer(validity) if validity.size else None]
+    if pa.types.is_fixed_size_list(arrow_type):
+        children = [from_buffers(arrow_type.value_type, length * arrow_type.list_size, buffers)]
+    elif pa.types.is_large_list(arrow_type):
+        offsets = next(buffers)
+        own.append(pa.py_buffer(offsets))
+        items = int(offsets.view(np.int64)[length])
+        children = [from_buffers(arrow_type.value_type, items, buffers)]
+    else:
+        own += [pa.py_buffer(next(buffers)) for _ in range(arrow_type.num_buffers - 1)]
+    array = pa.Array.from_buffers(arrow_type, length, own, children=children)
+    array.validate(full=True)
+    return array
+
+
+def decode_rows(kind: ColumnType, array: Any, rows: range | HostArray) -> HostArray:
+    """Like `decode`, for some rows in ascending order. It builds no object for the other rows."""
+    first, last = int(rows[0]), int(rows[-1])
+    span = getattr(array, "storage", array).slice(first, last + 1 - first)
+    if len(span) == len(rows):
+        return decode(kind, span)
+    within = np.asarray(rows) - first
+    if kind.ragged or kind.dtype in TEXT:
+        return decode(kind, span.take(within))
+    return decode(kind, span).take(within, axis=0)
+
+
 def decode(kind: ColumnType, array: Any) -> HostArray:
     """Returns an Arrow column as a NumPy array, which may share memory with the column."""
     if kind.ragged:
-        items = decode(dataclasses.replace(kind, ragged=False), array.values)
         offsets, result = array.offsets.to_numpy(), kind.empty(len(array))
+        stored = array.values.slice(offsets[0], offsets[-1] - offsets[0])
+        items = decode(dataclasses.replace(kind, ragged=False), stored)
+        bounds = (offsets - offsets[0]).tolist()
         for row in range(len(array)):
-            result[row] = items[offsets[row] : offsets[row + 1]].copy()
+            result[row] = items[bounds[row] : bounds[row + 1]].copy()
         return result
-    array = getattr(array, "storage", array)
-    flat: HostArray = (array.values if _stored_type(kind)[1] else array).to_numpy(
-        zero_copy_only=False
-    )
+    rows = len(array)
+    if _stored_type(kind)[1]:
+        size = array.type.list_size
+        array = array.values.slice(array.offset * size, rows * size)
+    flat: HostArray = array.to_numpy(zero_copy_only=False)
     if kind.dtype not in TEXT:
         flat = (
             flat.astype(kind.item_dtype) if kind.dtype in EXTENDED else flat.view(kind.item_dtype)
         )
-    return flat.reshape(len(array), *kind.shape)
+    return flat.reshape(rows, *kind.shape)

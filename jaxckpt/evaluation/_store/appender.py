@@ -26,8 +26,9 @@ from jaxckpt.evaluation._store.columns import (
     take_rows,
 )
 from jaxckpt.evaluation._store.directory import PredictionStore, WriterTag
+from jaxckpt.evaluation._store.file_writer import ArrowFileWriter
 from jaxckpt.evaluation._store.ids import IdIndex
-from jaxckpt.evaluation._store.table import ArrowFileWriter, ArrowTable
+from jaxckpt.evaluation._store.table import ArrowTable
 
 # Rows are written in record batches of about this size. A read fetches whole record batches.
 _RECORD_BATCH_BYTES = 2 << 20

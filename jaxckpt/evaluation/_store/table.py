@@ -1,79 +1,68 @@
-"""A folder of Arrow files as one table. Each record batch is checksummed, and read on its own."""
+"""A folder of Arrow files as one table. Each column of a record batch can be read on its own."""
 
 import bisect
 import contextlib
 import dataclasses
 import functools
 import itertools
-import math
-import secrets
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import xxhash
 
-from jaxckpt._errors import CorruptError
 from jaxckpt._formats import arrow
 from jaxckpt._formats.arrow import ColumnType, Rows
 from jaxckpt._formats.parsing import parsing
 from jaxckpt._storage import drafts
-from jaxckpt._storage.checksums import FileSum, SummingWriter, check_sizes, digest
-from jaxckpt._storage.location import ABSENT, Buffer, Location, Reader
+from jaxckpt._storage.checksums import FileSum, check_sizes
+from jaxckpt._storage.location import Location, Reader
 from jaxckpt._storage.manifest import Contents, Manifest
-from jaxckpt._tree.dtypes import HostArray, aligned_empty, checked_shape
-from jaxckpt.evaluation._store.columns import ColumnTypes, row_count
+from jaxckpt._storage.threads import in_threads
+from jaxckpt._tree.dtypes import HostArray, aligned_empty, as_bytes
+from jaxckpt.evaluation._store import open_files
+from jaxckpt.evaluation._store.columns import ColumnTypes, take_rows
+from jaxckpt.evaluation._store.layout import RecordBatchInfo, decode_layout, encode_layout
+from jaxckpt.evaluation._store.open_files import ByteRange
 
-_MAX_OPEN_FILES = 64
-
-
-class RecordBatchInfo(NamedTuple):
-    """Where one record batch is stored. The manifest holds these fields as a list, in this order.
-
-    Attributes:
-        end_row: The number of rows in the table up to the end of this batch.
-    """
-
-    file: str
-    offset: int
-    size: int
-    checksum: str
-    end_row: int
+# A local read of fewer bytes is over before threads would pay for themselves.
+_LEAST_BYTES_FOR_THREADS = 32 << 20
 
 
 @dataclasses.dataclass
 class ArrowTable:
-    """The Arrow files of one result or draft, as its manifest lists them."""
+    """The Arrow files of one result or draft. Several threads may read them at once."""
 
     folder: Location
     types: ColumnTypes = dataclasses.field(default_factory=dict)
     files: dict[str, FileSum] = dataclasses.field(default_factory=dict)
     record_batches: list[RecordBatchInfo] = dataclasses.field(default_factory=list)
-    _readers: dict[str, Reader] = dataclasses.field(default_factory=dict)
-    _last_read: tuple[RecordBatchInfo, Any] | None = None
+    _held: dict[str, Reader] = dataclasses.field(default_factory=dict)
+    # For each column, the last record batch that was parsed, so that small reads can share it.
+    _last_parsed: dict[str, tuple[int, Any]] = dataclasses.field(default_factory=dict)
 
     @staticmethod
-    def of(folder: Location, manifest: Manifest) -> "ArrowTable":
-        contents = manifest.contents()
-        with manifest.parsing():
-            types = {
-                name: ColumnType(dtype, checked_shape(shape), ragged is True)
-                for name, dtype, shape, ragged in contents.layout["columns"]
-            }
-            record_batches = [RecordBatchInfo(*entry) for entry in contents.layout["batches"]]
-            _check_layout(types, record_batches, contents.files)
-        check_sizes(folder, contents.files)
-        return ArrowTable(folder, types, contents.files, record_batches)
+    def of(folder: Location, *manifests: Manifest) -> "ArrowTable":
+        """Opens the table that a manifest lists, or that several list one after another."""
+        table = ArrowTable(folder)
+        for manifest in manifests:
+            contents = manifest.contents()
+            with manifest.parsing():
+                table.types, record_batches = decode_layout(contents, len(table))
+            table.files.update(contents.files)
+            table.record_batches += record_batches
+        check_sizes(folder, table.files)
+        return table
 
     @staticmethod
     def of_draft(folder: Location) -> "ArrowTable":
         """Returns the rows that an unfinished writer has flushed."""
         return ArrowTable.of(folder, Manifest(folder, drafts.PROGRESS))
 
-    def contents(self) -> Contents:
-        """Returns what the manifest must hold for `of` to open this table."""
-        types = [[name, kind.dtype, kind.shape, kind.ragged] for name, kind in self.types.items()]
-        return Contents({}, self.files, {"columns": types, "batches": self.record_batches})
+    def contents(self, first_batch: int = 0) -> Contents:
+        """Returns what a manifest must hold to list the record batches from `first_batch` on."""
+        batches = self.record_batches[first_batch:]
+        files = {info.file: self.files[info.file] for info in batches}
+        return Contents({}, files, encode_layout(self.types, batches))
 
     def __len__(self) -> int:
         return self.record_batches[-1].end_row if self.record_batches else 0
@@ -85,136 +74,102 @@ class ArrowTable:
     def schema(self) -> Any:
         return arrow.schema_of(self.types)
 
+    @functools.cached_property
+    def _positions(self) -> dict[str, int]:
+        return {name: position for position, name in enumerate(self.types)}
+
     def hold_open(self) -> None:
-        """Opens the first files now, so that they stay readable if a writer replaces the result."""
-        self._readers = {name: self._open(name) for name in list(self.files)[:_MAX_OPEN_FILES]}
-
-    def _open(self, name: str) -> Reader:
-        try:
-            return self._readers.get(name) or (self.folder / name).open()
-        except ABSENT:
-            raise CorruptError(f"{self.folder / name} is missing, or has been replaced.") from None
-
-    def _parsing(self, info: RecordBatchInfo) -> contextlib.AbstractContextManager[None]:
-        # pyarrow only reads from memory here, so an `OSError` from it means bad data.
-        return parsing(self.folder / info.file, "Arrow file", OSError, NotImplementedError)
-
-    def _read_record_batch(self, info: RecordBatchInfo) -> Any:
-        """Returns a verified `pyarrow.RecordBatch`. The last one is cached, for small reads."""
-        last = self._last_read
-        if last is None or last[0] != info:
-            data = aligned_empty((info.size,), np.dtype("u1"))
-            is_whole = self._open(info.file).read_into(info.offset, [data.data])
-            if not is_whole or digest(data) != info.checksum:
-                raise CorruptError(
-                    f"{self.folder / info.file} fails its checksum in bytes {info.offset:,} to "
-                    f"{info.offset + info.size:,}."
-                )
-            with self._parsing(info):
-                self._last_read = last = info, arrow.read_batch(data, self.schema)
-        return last[1]
+        """Opens files now, so that they stay readable if a writer replaces the result."""
+        self._held = open_files.hold_open(self.folder, self.files)
 
     def batches(self) -> Iterator[Rows]:
         """Yields all rows, a record batch at a time."""
-        for start, end in itertools.pairwise([0, *(info.end_row for info in self.record_batches)]):
+        for start, end in itertools.pairwise([0, *self.record_batch_ends()]):
             yield self.read(list(self.types), range(start, end))
 
     def read(self, names: Sequence[str], rows: range | HostArray) -> Rows:
-        """Returns some columns as new arrays. `rows` are row numbers, in ascending order."""
-        result = {name: self.types[name].empty(len(rows)) for name in names}
-        done = 0
+        """Returns some columns as new arrays. `rows` are distinct, and in ascending order."""
+        result = {name: _allocate(self.types[name], len(rows)) for name in names}
+        jobs, done = [], 0
         while done < len(rows):
             index = bisect.bisect_right(
                 self.record_batches, rows[done], key=lambda info: info.end_row
             )
-            first = self.record_batches[index - 1].end_row if index else 0
-            info = self.record_batches[index]
-            batch = self._read_record_batch(info)
-            end = bisect.bisect_left(rows, info.end_row, done)
-            wanted = rows[done:end]
-            if isinstance(wanted, range):
-                within: Any = slice(wanted.start - first, wanted.stop - first, wanted.step)
-            else:
-                within = wanted - first
-            with self._parsing(info):
-                if len(batch) != info.end_row - first:
-                    raise ValueError("a batch does not have the number of rows in the manifest")
-                for name in names:
-                    values = arrow.decode(self.types[name], batch.column(name))
-                    result[name][done:end] = values[within]
+            end = bisect.bisect_left(rows, self.record_batches[index].end_row, done)
+            into = take_rows(result, slice(done, end))
+            jobs.append(functools.partial(self._read_batch, index, rows[done:end], into))
             done = end
+        nbytes = sum(values.nbytes for values in result.values())
+        if nbytes >= _LEAST_BYTES_FOR_THREADS or not self.folder.is_local:
+            in_threads(jobs)
+        else:
+            for job in jobs:
+                job()
         return result
 
+    def _read_batch(self, index: int, rows: range | HostArray, into: Rows) -> None:
+        """Fills `into` with rows of the table that all lie in one record batch."""
+        info = self.record_batches[index]
+        first = self.record_batches[index - 1].end_row if index else 0
+        length = info.end_row - first
+        cached = {name: self._last_parsed.get(name, (None, None)) for name in into}
+        arrays = {name: array for name, (at, array) in cached.items() if at == index}
+        wanted = {name: values for name, values in into.items() if name not in arrays}
+        if wanted:
+            fetch = self._fetch_whole if info.chunks is None else self._fetch_chunks
+            parsed = fetch(info, length, wanted)
+            self._last_parsed.update({name: (index, array) for name, array in parsed.items()})
+            arrays.update(parsed)
+        within: range | HostArray
+        if isinstance(rows, range):
+            within = range(rows.start - first, rows.stop - first, rows.step)
+        else:
+            within = rows - first
+        with self._parsing(info):
+            for name in into.keys() & arrays.keys():
+                into[name][...] = arrow.decode_rows(self.types[name], arrays[name], within)
 
-def _check_layout(
-    types: ColumnTypes, record_batches: list[RecordBatchInfo], files: dict[str, FileSum]
-) -> None:
-    """Rejects a manifest whose record batches cannot be those of its files."""
-    if not all(isinstance(name, str) for name in types):
-        raise ValueError("a column has no name")
-    # A value takes at least one bit of the file. Checking that limits what a read can allocate.
-    values = sum(math.prod(kind.empty(0).shape[1:]) for kind in types.values())
-    first = 0
-    for info in record_batches:
-        if not all(type(n) is int and n >= 0 for n in (info.offset, info.size, info.end_row)):
-            raise ValueError("a batch has bad bounds")
-        if info.offset + info.size > files[info.file].size:
-            raise ValueError("a batch lies outside its file")
-        if not 0 < (info.end_row - first) * max(1, values) <= 8 * info.size:
-            raise ValueError("a batch has more rows than its bytes can hold")
-        first = info.end_row
+    def _fetch_chunks(self, info: RecordBatchInfo, length: int, wanted: Rows) -> dict[str, Any]:
+        """Returns the wanted columns as Arrow arrays, except those read straight into `wanted`."""
+        with self._parsing(info):
+            chunks = {name: info.chunk(self._positions[name]) for name in wanted}
+        ranges, unparsed = [], {}
+        for name, values in wanted.items():
+            chunk = chunks[name]
+            is_whole = len(values) == length and values.nbytes == chunk.size
+            if is_whole and self.types[name].is_stored_as_is:
+                data = as_bytes(values)
+            else:
+                unparsed[name] = data = aligned_empty((chunk.size,), np.dtype(np.uint8))
+            ranges.append(ByteRange(chunk.offset, data, chunk.checksum))
+        open_files.read_ranges(self.folder / info.file, self._held.get(info.file), ranges)
+        arrays = {}
+        with self._parsing(info):
+            for name, data in unparsed.items():
+                buffers = iter([data[at : at + size] for at, size in chunks[name].buffers])
+                arrow_type = self.schema.field(self._positions[name]).type
+                arrays[name] = arrow.from_buffers(arrow_type, length, buffers)
+        return arrays
+
+    def _fetch_whole(self, info: RecordBatchInfo, length: int, wanted: Rows) -> dict[str, Any]:
+        """Returns every column as an Arrow array, for a record batch that has only one checksum."""
+        data = aligned_empty((info.size,), np.dtype(np.uint8))
+        whole = ByteRange(info.offset, data, info.checksum)
+        open_files.read_ranges(self.folder / info.file, self._held.get(info.file), [whole])
+        with self._parsing(info):
+            batch = arrow.read_batch(data, self.schema)
+            if len(batch) != length:
+                raise ValueError("a batch does not have the number of rows in the manifest")
+            return dict(zip(self.types, batch.columns, strict=True))
+
+    def _parsing(self, info: RecordBatchInfo) -> contextlib.AbstractContextManager[None]:
+        # pyarrow only reads from memory here, so an `OSError` from it means bad data.
+        also = (OSError, NotImplementedError, StopIteration)
+        return parsing(self.folder / info.file, "Arrow file", *also)
 
 
-class ArrowFileWriter:
-    """Writes the next file of a table. `finish` adds the file and its rows to the table."""
-
-    # pyarrow writes to this object as to a file, which takes `closed` and `write`.
-    closed = False
-
-    def __init__(self, table: ArrowTable) -> None:
-        import pyarrow as pa
-
-        self._table, self._hasher = table, xxhash.xxh3_64()
-        # The random suffix keeps a writer whose draft was taken over from using the same name.
-        self._name = f"part-{len(table.files):05d}-{secrets.token_hex(3)}.arrow"
-        self._record_batches: list[RecordBatchInfo] = []
-        self._stack = contextlib.ExitStack()
-        self._file = SummingWriter(self._stack.enter_context((table.folder / self._name).create()))
-        self._writer = pa.ipc.new_file(self, table.schema)
-        self.end_row = len(table)
-
-    @property
-    def nbytes(self) -> int:
-        return self._file.size
-
-    def write(self, data: Buffer) -> None:
-        self._hasher.update(data)
-        self._file.write(data)
-
-    def add(self, rows: Rows) -> None:
-        """Writes one record batch."""
-        self._writer.write_batch(arrow.to_batch(self._table.types, self._table.schema, rows))
-        start = (
-            self._record_batches[-1].offset + self._record_batches[-1].size
-            if self._record_batches
-            else 0
-        )
-        self.end_row += row_count(rows)
-        checksum = self._hasher.hexdigest()
-        self._record_batches.append(
-            RecordBatchInfo(self._name, start, self.nbytes - start, checksum, self.end_row)
-        )
-        self._hasher.reset()
-
-    def finish(self) -> None:
-        with self._stack:
-            self._writer.close()
-        self._table.files[self._name] = self._file.sums()
-        self._table.record_batches += self._record_batches
-
-    def abandon(self) -> None:
-        """Removes the unfinished file."""
-        with contextlib.suppress(OSError):
-            self._stack.close()
-        with contextlib.suppress(OSError):
-            (self._table.folder / self._name).remove()
+def _allocate(kind: ColumnType, rows: int) -> HostArray:
+    """Returns an uninitialised column, which JAX on the CPU can use without copying it."""
+    if kind.ragged or kind.dtype in arrow.TEXT:
+        return kind.empty(rows)
+    return aligned_empty((rows, *kind.shape), kind.item_dtype)
