@@ -70,17 +70,25 @@ _STEP_ARGUMENT = 'STEP is the number of a save, "best" or "latest".'
 
 _EXPORT_DETAILS = """\
 A whole training state becomes a run that Checkpoint can resume from. With --fields, or as
-safetensors, it becomes a single tree."""
+safetensors, the export holds only the values, and jaxckpt.load reads it.
+
+A TARGET that ends in .parquet or .csv gets a table of the run's predictions:
+
+  jaxckpt export runs/a out.parquet --name=eval_test"""
 _EXPORT_FLAGS = (
     _choice(
         "format",
-        "pickle|orbax|safetensors",
-        "The default is pickle, unless TARGET ends in .safetensors.",
+        "pickle|orbax|safetensors|parquet|csv",
+        "The default is pickle, unless TARGET ends in .safetensors, .parquet or .csv.",
     ),
     functools.partial(
-        flags.DEFINE_list, "fields", None, "The subtrees to keep, such as params,extras/ema."
+        flags.DEFINE_list,
+        "fields",
+        None,
+        "The subtrees to keep, such as params,extras/ema, or the columns.",
     ),
     _string("cast", "Cast the floating-point arrays to this dtype, such as bfloat16."),
+    _string("name", "The predictions to export. Needed if the run has several names."),
     _STEP_FLAG,
 )
 
@@ -135,7 +143,12 @@ _CONVERT_FLAGS = (
 )
 
 _ALL = (
-    Subcommand("ls RUN", "ls:run", "Lists a run's saves, and marks the best and the latest."),
+    Subcommand(
+        "ls RUN",
+        "ls:run",
+        "Lists a run's saves and its predictions.",
+        own_flags=(_switch("predictions", "List only the tables of predictions."),),
+    ),
     Subcommand(
         "show PATH",
         "show:run",
@@ -160,7 +173,7 @@ _ALL = (
     Subcommand(
         "export SOURCE TARGET",
         "export:run",
-        "Copies a checkpoint to pickle, Orbax or safetensors format.",
+        "Copies a checkpoint or predictions to another format.",
         _EXPORT_DETAILS,
         _EXPORT_FLAGS,
     ),

@@ -11,7 +11,7 @@ from absl import flags
 from jaxckpt._checkpoint import functions
 from jaxckpt._checkpoint.checkpoint import Checkpoint
 from jaxckpt._checkpoint.state import State
-from jaxckpt._cli import reading
+from jaxckpt._cli import export_table, reading
 from jaxckpt._cli.output import UsageError, busy_bar, print_error, print_json, print_line, track
 from jaxckpt._display import size_text
 from jaxckpt._errors import CheckpointError, count
@@ -24,13 +24,22 @@ from jaxckpt._tree.nodes import Array, Branch, Constant, Node, Path, arrays, lea
 from jaxckpt._tree.placing import Placing
 from jaxckpt._tree.selection import Selection
 
+_FILE_FORMATS = ("safetensors", *export_table.FORMATS)
+# A folder with one of these endings would be taken for a file of that format.
+_OTHER_FILE_ENDINGS = (
+    *("arrow", "bin", "bz2", "feather", "gguf", "gz", "h5", "hdf5", "joblib", "json", "jsonl"),
+    *("keras", "msgpack", "npy", "npz", "onnx", "pickle", "pkl", "pq", "pt", "pth", "tar", "tsv"),
+    *("txt", "xls", "xlsx", "xz", "zip", "zst"),
+)
+
 
 def run(values: flags.FlagValues, source_path: str, target_path: str) -> int:
     target = locate(target_path)
-    suffixed = target.name.endswith(".safetensors")
-    form = values.format or ("safetensors" if suffixed else "pickle")
-    if suffixed and form != "safetensors":
-        raise UsageError(f"--format={form} writes a folder, so {target.name} is a misleading name.")
+    form = _format_for(target, values.format)
+    if form in export_table.FORMATS:
+        return export_table.run(values, source_path, target, form)
+    if values.name is not None:
+        raise UsageError(f"--name exports predictions, so {target} must end in .parquet or .csv.")
     dtype = _floating_dtype(values.cast) if values.cast else None
 
     def read(source: Source) -> tuple[Source, Any, list[Array]]:
@@ -56,6 +65,26 @@ def run(values: flags.FlagValues, source_path: str, target_path: str) -> int:
             f"Wrote {count(len(written), 'array')}, {size_text(nbytes)}, to {target} as {form}."
         )
     return 0
+
+
+def _format_for(target: Location, asked: str | None) -> str:
+    """Returns the format to write. Refuses a name that promises another format."""
+    _, dot, ending = target.name.lower().rpartition(".")
+    ending = ending if dot else ""
+    form = asked or (ending if ending in _FILE_FORMATS else "pickle")
+    if ending == form and form in _FILE_FORMATS:
+        return form
+    is_misleading = ending in _FILE_FORMATS or (
+        ending in _OTHER_FILE_ENDINGS and form not in _FILE_FORMATS
+    )
+    if is_misleading:
+        written = f"a {form} file" if form in _FILE_FORMATS else "a folder"
+        raise UsageError(
+            f"--format={form} writes {written}, so {target.name} is a misleading name. For one "
+            "file, end the name in .safetensors for weights, or in .parquet or .csv for "
+            "predictions."
+        )
+    return form
 
 
 def require_empty(target: Location) -> Location:

@@ -1,4 +1,4 @@
-"""`jaxckpt ls`: lists the saves of a run."""
+"""`jaxckpt ls`: lists the saves and the predictions of a run."""
 
 import dataclasses
 import datetime
@@ -15,6 +15,7 @@ from jaxckpt._run.keep import ranked
 from jaxckpt._run.opening import existing
 from jaxckpt._run.run import Run, not_abandoned, stored_keep
 from jaxckpt._run.saves import Save
+from jaxckpt.evaluation import PredictionInfo, list_predictions
 
 _MARKS = ("best", "latest", "pinned", "protected", "abandoned", "damaged")
 
@@ -24,20 +25,44 @@ def run(values: flags.FlagValues, path: str) -> int:
     if listed.root.is_file():
         raise CheckpointError(f"{listed.root} is a file, not a run. Try jaxckpt show.")
     rows = _rows_of_saves(listed) or [_row(_step_info(step)) for step in steps_in(listed.root)]
-    if not rows:
+    tables = list_predictions(path)
+    if not rows and not tables:
         raise listed.not_found()
     for row in [row for row in rows if not row["abandoned"]][-1:]:
         row["latest"] = True
-    if values.json:
-        print_json(rows)
-        return 0
+    if values.json and values.predictions:
+        print_json([dataclasses.asdict(info) for info in tables])
+    elif values.json:
+        print_json([row | {"predictions": _names_at(row["step"], tables)} for row in rows])
+    elif values.predictions or not rows:
+        _print_predictions(tables)
+    else:
+        _print_saves(rows)
+        if tables:
+            print()
+            _print_predictions(tables)
+    return 0
+
+
+def _names_at(step: int, tables: list[PredictionInfo]) -> list[str]:
+    return [info.name for info in tables if info.step == step]
+
+
+def _print_saves(rows: list[dict[str, Any]]) -> None:
     metrics = list(dict.fromkeys(name for row in rows for name in row["metrics"]))
     print_table(
         ["step", "epoch", *metrics, "size", "backend", "saved", ""],
         [_cells(row, metrics) for row in rows],
         numeric=["step", "epoch", *metrics, "size"],
     )
-    return 0
+
+
+def _print_predictions(tables: list[PredictionInfo]) -> None:
+    print_table(
+        ["predictions", "step", "rows", "saved"],
+        [[info.name, info.step, f"{info.rows:,}", _time_text(info.time)] for info in tables],
+        numeric=["step", "rows"],
+    )
 
 
 def _row(info: SaveInfo, **marks: bool) -> dict[str, Any]:
@@ -72,6 +97,10 @@ def _step_info(step: NumberedCheckpoint) -> SaveInfo:
     return SaveInfo(number, None, step.metrics(), None, place.path, place.modified(), size, backend)
 
 
+def _time_text(seconds: float) -> str:
+    return f"{datetime.datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M:%S}"
+
+
 def _cells(row: dict[str, Any], metrics: list[str]) -> list[object]:
     return [
         row["step"],
@@ -79,6 +108,6 @@ def _cells(row: dict[str, Any], metrics: list[str]) -> list[object]:
         *(number_text(row["metrics"].get(name)) for name in metrics),
         None if row["damaged"] else size_text(row["nbytes"]),
         row["backend"],
-        f"{datetime.datetime.fromtimestamp(row['time']):%Y-%m-%d %H:%M:%S}",
+        _time_text(row["time"]),
         ", ".join(mark for mark in _MARKS if row[mark]),
     ]

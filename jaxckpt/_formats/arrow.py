@@ -2,13 +2,22 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxckpt._tree.dtypes import EXTENDED, HostArray, dtype_from_name
+
+_ARROW_TIMES = (
+    "datetime64[D]",
+    *(
+        f"{kind}64[{unit}]"
+        for kind in ("datetime", "timedelta")
+        for unit in ("s", "ms", "us", "ns")
+    ),
+)
 
 TEXT = ("str", "bytes")
 Rows = dict[str, HostArray]
@@ -23,11 +32,14 @@ class ColumnType:
         dtype: A name from `dtype_name`, or "str" or "bytes".
         shape: The shape of one value.
         ragged: Whether each row holds a variable-length sequence of values, rather than one value.
+        is_guess: Whether the rows so far hold only empty sequences or None, so that later rows may
+            still settle the type.
     """
 
     dtype: str
     shape: tuple[int, ...] = ()
     ragged: bool = False
+    is_guess: bool = dataclasses.field(default=False, compare=False)
 
     def __str__(self) -> str:
         sizes = ["any"] * self.ragged + [*map(str, self.shape)]
@@ -77,6 +89,32 @@ def to_batch(types: Mapping[str, ColumnType], schema: Any, rows: Rows) -> Any:
     return pa.record_batch(
         [_encode(kind, rows[name]) for name, kind in types.items()], schema=schema
     )
+
+
+def stream(types: Mapping[str, ColumnType], pieces: Iterable[Rows]) -> Any:
+    """Returns a `pyarrow.RecordBatchReader` of the pieces, in types that other tools can use."""
+    import pyarrow as pa
+
+    # DuckDB has no float16.
+    widened = {
+        name: dataclasses.replace(kind, dtype="float32") if kind.dtype == "float16" else kind
+        for name, kind in types.items()
+    }
+
+    def column(name: str, values: HostArray) -> Any:
+        kind = widened[name]
+        if kind.ragged:
+            return _encode(kind, values)
+        if values.ndim == 1 and values.dtype.name in _ARROW_TIMES:
+            return pa.array(values)
+        return _encode(kind, values.astype(kind.item_dtype, copy=False))
+
+    schema = pa.schema([(name, column(name, kind.empty(0)).type) for name, kind in types.items()])
+    batches = (
+        pa.record_batch([column(name, rows[name]) for name in types], schema=schema)
+        for rows in pieces
+    )
+    return pa.RecordBatchReader.from_batches(schema, batches)
 
 
 def _encode(kind: ColumnType, values: HostArray, *, in_sequence: bool = False) -> Any:
@@ -144,7 +182,7 @@ def decode_rows(kind: ColumnType, array: Any, rows: range | HostArray) -> HostAr
     within = np.asarray(rows) - first
     if kind.ragged or kind.dtype in TEXT:
         return decode(kind, span.take(within))
-    return decode(kind, span).take(within, axis=0)
+    return np.asarray(decode(kind, span)[within])
 
 
 def decode(kind: ColumnType, array: Any) -> HostArray:

@@ -9,7 +9,8 @@ marker file stands beside it, named for the folder and for the process at work. 
 
 A pin or a rollback is recorded in another empty file beside the folder, called a flag:
 `<folder>.pinned` or `<folder>.abandoned`. `<folder>.revived` cancels `.abandoned`, even in a copy
-of the run where a drive sync has not deleted that file.
+of the run where a drive sync has not deleted that file. `<folder>.superseded` says that a pickle
+has been written in place of a table of predictions.
 
 `drafts` writes new folders. None of this needs a folder rename, a link or a lock.
 """
@@ -34,8 +35,8 @@ _FOLDER = re.compile(_NAME, re.ASCII)
 _MARKER = re.compile(
     rf"(?P<folder>{_NAME})\.unfinished-(?P<machine>[0-9a-f]{{16}})-(?P<pid>\d{{1,9}})", re.ASCII
 )
-Flag: TypeAlias = Literal["pinned", "abandoned", "revived"]
-_FLAG = re.compile(rf"{_NAME}\.(pinned|abandoned|revived)", re.ASCII)
+Flag: TypeAlias = Literal["pinned", "abandoned", "revived", "superseded"]
+_FLAG = re.compile(rf"{_NAME}\.(pinned|abandoned|revived|superseded)", re.ASCII)
 
 PREDICTIONS = ".predictions"
 """The suffix of a folder whose commits are predictions, and not saves."""
@@ -142,6 +143,8 @@ def delete(commit: Commit) -> bool:
         erase(commit.folder)
         commit.flag_file("abandoned").remove()
         commit.flag_file("revived").remove()
+        if commit.folder.parent.name.endswith(PREDICTIONS):
+            commit.flag_file("superseded").remove()
     finally:
         marker.release()
     return True

@@ -1,12 +1,14 @@
 """Writes a new commit. Every save and every set of predictions is committed through a `Draft`.
 
 A draft is a folder with a marker and no manifest yet (see `commit`). The marker says who owns the
-draft. The writer of a resumable draft may list the files that are durable so far in
-`progress.json`. A later process can then take the draft over, and the first writer must stop.
+draft. The writer of a resumable draft may list the files that are durable so far in progress
+records: `progress.json`, then `progress-00001.json` and so on, each with only the files that it
+adds. A later process can then take the draft over, and the first writer must stop.
 """
 
 import contextlib
 import dataclasses
+import re
 from typing import Any
 
 from jaxckpt._errors import CheckpointError
@@ -16,6 +18,7 @@ from jaxckpt._storage.commit import Commit, Marker
 from jaxckpt._storage.location import Location
 
 PROGRESS = "progress.json"
+_LATER_PROGRESS = re.compile(r"progress-\d+\.json", re.ASCII)
 
 
 @dataclasses.dataclass
@@ -31,6 +34,7 @@ class Draft:
     marker: Marker
     resumable: bool = True
     _is_committed: bool = False
+    _progress_records: int = 0
 
     @staticmethod
     def begin(root: Location, unit: str, number: int, *, resumable: bool = True) -> "Draft":
@@ -52,6 +56,7 @@ class Draft:
         draft = Draft(unfinished, commit.mark(unfinished.folder))
         for marker in others:
             marker.remove()
+        draft._progress_records = len(progress_names(unfinished.folder))
         return draft
 
     def _is_owned(self) -> bool:
@@ -62,21 +67,25 @@ class Draft:
             raise CheckpointError(f"Another writer has taken over {self.commit.folder}.")
 
     def record(self, summary: dict[str, Any], contents: manifest.Contents, *, final: bool) -> None:
-        """Records the listed files as durable progress. With `final`, commits the draft."""
+        """Adds the listed files to the durable progress. With `final`, commits just these files."""
         self.check()
         folder = self.commit.folder
         # A process on another machine may have taken this one for dead, and removed its files.
         check_sizes(folder, contents.files)
         folder.sync()
-        with (folder / (manifest.NAME if final else PROGRESS)).replace() as write:
+        name = manifest.NAME if final else _progress_name(self._progress_records)
+        # Tidying lists the folder, which would make each record slower than the one before.
+        with (folder / name).replace(tidy=final) as write:
             write(manifest.encode({**summary, "order": self.commit.order}, contents))
-        if final:
-            self._is_committed = True
-            with contextlib.suppress(OSError):
-                if self.resumable:
-                    (folder / PROGRESS).remove()
-                self.marker.remove()
-            self.abandon()
+        if not final:
+            self._progress_records += 1
+            return
+        self._is_committed = True
+        with contextlib.suppress(OSError):
+            for index in range(self._progress_records):
+                (folder / _progress_name(index)).remove()
+            self.marker.remove()
+        self.abandon()
 
     def release(self) -> None:
         """Leaves the draft for any process to resume, or removes it if it has no progress."""
@@ -99,6 +108,16 @@ class Draft:
     def abandon(self) -> None:
         """Leaves the draft as it is, for the next sweep to remove."""
         self.marker.disown()
+
+
+def _progress_name(index: int) -> str:
+    return f"progress-{index:05d}.json" if index else PROGRESS
+
+
+def progress_names(folder: Location) -> list[str]:
+    """Returns the names that a draft's progress records must have, in order."""
+    later = [name for name in folder.names() if _LATER_PROGRESS.fullmatch(name)]
+    return [_progress_name(index) for index in range(1 + len(later))]
 
 
 def _markers_of(unfinished: Commit) -> list[Marker]:

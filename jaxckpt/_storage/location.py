@@ -153,13 +153,13 @@ class Location:
             files.sync(file.fileno())
 
     @contextlib.contextmanager
-    def replace(self) -> Iterator[Callable[[Buffer], None]]:
+    def replace(self, *, tidy: bool = True) -> Iterator[Callable[[Buffer], None]]:
         """Like `create`, but the file appears whole or not at all, in place of any earlier one.
 
-        It also clears away what a killed attempt at the same file left.
+        With `tidy`, it lists the folder to clear away what a killed attempt at the same file left.
         """
         stem = f".{self.name[:50]}."
-        for name in self.parent.names():
+        for name in self.parent.names() if tidy else ():
             if re.fullmatch(rf"{re.escape(stem)}[0-9a-f]{{8}}\.partial", name):
                 with contextlib.suppress(OSError):
                     if time.time() - (self.parent / name).modified() > ABANDONED_AFTER_SECONDS:

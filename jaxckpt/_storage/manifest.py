@@ -20,6 +20,8 @@ from jaxckpt._tree.nodes import Node
 
 NAME = "manifest.json"
 VERSION = 1
+PREDICTIONS_VERSION = 2
+"""Format 2 changed only predictions. Saves still say 1, so that every jaxckpt reads them."""
 
 _HEADER = b'{"format":"jaxckpt","xxh3":"%s",\n'
 _SUMMARY, _CONTENTS = b'"summary":', b'"contents":'
@@ -88,10 +90,10 @@ class Manifest:
         with self.parsing():
             self.summary: dict[str, Any] = json.loads(first.removeprefix(_SUMMARY))
             version = self.summary["version"]
-        if version != VERSION:
+        if version not in (VERSION, PREDICTIONS_VERSION):
             raise CheckpointError(
-                f"{folder} has format version {version}, and this jaxckpt reads version "
-                f"{VERSION}. Upgrade jaxckpt."
+                f"{folder} has format version {version}, and this jaxckpt reads versions "
+                f"up to {PREDICTIONS_VERSION}. Upgrade jaxckpt."
             )
 
     def contents(self) -> Contents:

@@ -181,7 +181,7 @@ class Remote(Location):
             yield keep
             self.put(send)
 
-    def replace(self) -> Any:
+    def replace(self, *, tidy: bool = True) -> Any:
         return self.create()
 
     def touch(self) -> None:

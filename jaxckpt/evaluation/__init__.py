@@ -9,7 +9,9 @@ from jaxckpt.evaluation._statistics.compare import COMPARED_METRICS as COMPARED_
 from jaxckpt.evaluation._statistics.compare import compare
 from jaxckpt.evaluation._statistics.compare import comparison_rows as comparison_rows
 from jaxckpt.evaluation._statistics.conformal import conformal
+from jaxckpt.evaluation._store.column import PredictionColumn
 from jaxckpt.evaluation._store.directory import PredictionInfo, list_predictions
+from jaxckpt.evaluation._store.exporting import export_predictions as export_predictions
 from jaxckpt.evaluation._store.pickles import (
     PickleReader,
     PickleWriter,
@@ -17,7 +19,7 @@ from jaxckpt.evaluation._store.pickles import (
     load_predictions,
 )
 from jaxckpt.evaluation._store.predict import predict
-from jaxckpt.evaluation._store.reader import PredictionColumn, PredictionReader
+from jaxckpt.evaluation._store.reader import PredictionReader
 from jaxckpt.evaluation._store.writer import PredictionWriter
 
 __all__ = [

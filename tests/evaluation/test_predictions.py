@@ -84,8 +84,10 @@ def test_list_of_64_bit_hashes_is_not_rounded(run):
         write(run, {"ids": [2**63 + 1, -1]})
 
 
-def test_version_1_predictions_open():
-    assert_is_the_sample(PredictionReader(DATA / "format-1" / "predictions", "eval", step=7))
+@pytest.mark.parametrize("version", ["format-1", "format-2"])
+def test_predictions_of_every_format_version_open(version):
+    assert_is_the_sample(PredictionReader(DATA / version / "predictions", "eval", step=7))
+    jaxckpt.verify(DATA / version / "predictions")
 
 
 def test_pyarrow_and_polars_open_the_files_without_jaxckpt(run):
@@ -322,7 +324,7 @@ def test_steps_are_kept_apart_listed_and_spared_by_retention(run):
         jaxckpt.load(listed[0].path)
 
 
-def test_every_reader_takes_the_newer_of_store_and_pickle(run):
+def test_every_reader_takes_the_one_of_table_and_pickle_that_replaced_the_other(run):
     def labels():
         readers = (jaxckpt.PickleReader, PredictionReader)
         found = [reader(run, "eval_test").read()["labels"] for reader in readers]
@@ -337,6 +339,9 @@ def test_every_reader_takes_the_newer_of_store_and_pickle(run):
     write(run, {"logits": np.ones((1, 2)), "labels": [0]}, name="eval_test")
     assert labels() == {0}
     os.utime(pickled.path, (2e9, 2e9))
+    assert labels() == {0}
+    pickled.write({"logits": jnp.ones((1, 2)), "labels": np.ones(1)})
+    os.utime(pickled.path, (1e9, 1e9))
     assert labels() == {1}
 
 
@@ -379,6 +384,18 @@ def test_version_1_unfinished_predictions_resume(run):
         assert writer.rows == 2
         writer.append({"ids": [1, 2], "x": [1.5, 2.5]})
     assert jaxckpt.PredictionReader(run, "eval").read()["x"].tolist() == [0.5, 1.5, 2.5]
+
+
+def test_version_2_unfinished_predictions_resume(run):
+    shutil.copytree(DATA / "format-2" / "unfinished", run)
+    ckpt = jaxckpt.Checkpoint(run)
+    ckpt.state = jaxckpt.State(params={"w": np.arange(3, dtype="f")}, step=7)
+    with PredictionWriter(ckpt, "eval", resume=True) as writer:
+        assert (writer.rows_seen, writer.rows) == (3, 2)
+        writer.append({"site": ["south"], "scores": [[0.5]]})
+    found = PredictionReader(run, "eval", step=7).read()
+    assert found["site"].tolist() == ["north", None, "south"]
+    assert [row.tolist() for row in found["scores"]] == [[], [], [0.5]]
 
 
 def test_writer_that_could_not_start_leaves_no_marker_while_its_error_is_kept(run, monkeypatch):

@@ -50,6 +50,19 @@ def test_the_parts_become_one_table_with_each_id_once(run):
             with pytest.raises(jaxckpt.MismatchError, match="by rows alone"):
                 writer.append({"logits": cluster.placed(batch["logits"], mesh, (None, "x"))})
 
+    # Only the second process's rows show the type of the sequences.
+    ckpt, found = jaxckpt.Checkpoint(args[0]), set()
+    for params in (batch["logits"], cluster.placed(batch["logits"], mesh, ("x", "y"))):
+        ckpt.state = jaxckpt.State(params=params, step=3)
+        with jaxckpt.PredictionWriter(ckpt, "tied") as writer:
+            writer.append({"scores": [[0.5] * me]})
+        reader = jaxckpt.PredictionReader(args[0], "tied", step=3)
+        assert [row.tolist() for row in reader["scores"]] == [[], [0.5]]
+        found.add(reader.fingerprint)
+    assert len(found) == 1
+    with pytest.raises(jaxckpt.CheckpointError, match="one process alone"):
+        jaxckpt.PredictionWriter(ckpt, "tied", alone=True)
+
     if me == 1:
         with jaxckpt.PredictionWriter(args[0], "alone", alone=True) as writer:
             writer.append(rows([3]))

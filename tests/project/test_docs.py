@@ -23,7 +23,7 @@ ENDINGS = {
     "format.md": ["('dense', 'kernel') (2, 3) 15.0\n('half',) (2,) 2.0"],
     "four-files.md": ["[0 1 2]"],
     "moving.md": ["", "7", "7", "7"],
-    "predictions.md": ["10 1.0"],
+    "predictions.md": ["10 1.0", "300 (2, 4) 50.0", "1.0 3 (5, 3)"],
     "reading.md": ["7 7 ['w']"],
     "resuming.md": ["True 30", "(2,)", "30", "dict_keys(['kernel'])"],
     "retention.md": ["[(100, True), (300, False), (310, False)]"],

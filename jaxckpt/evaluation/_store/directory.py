@@ -11,9 +11,13 @@ from jaxckpt._plain_data import from_record, whole_number
 from jaxckpt._run.opening import existing
 from jaxckpt._run.run import missing_path
 from jaxckpt._storage import commit, drafts, manifest
+from jaxckpt._storage.checksums import digest
 from jaxckpt._storage.commit import PREDICTIONS, Commit
 from jaxckpt._storage.locating import locate
 from jaxckpt._storage.location import Location, PathLike
+
+# Opening a table must not cost a read of all of a large pickle beside it.
+_SIGNATURE_BYTES = 256 << 10
 
 WriterTag: TypeAlias = list[Any]
 """Identifies a draft in a job of several processes. Its manifest stores the tag as `share`.
@@ -93,22 +97,48 @@ class PredictionStore:
             if found.order > done and (found.folder / drafts.PROGRESS).exists():
                 yield found, manifest.Manifest(found.folder, drafts.PROGRESS).summary.get("share")
 
-    def newest(self) -> Commit | None:
+    def chosen(self) -> Commit | None:
         """Returns the result that a reader opens, or None if the reader should open the pickle.
 
-        With no step, that is the result that has no step, or else the one written last at any
-        step. The pickle takes its place if the pickle was modified later.
+        With no step, that is the result that has no step, or else the one of the highest step.
+        File times play no part, since copying a run changes them.
         """
-        found = self.results() or (commit.commits(self.root) if self.step is None else [])
-        if self.step is None and self.pickle.is_file():
-            if not found:
-                return None
-            record = found[-1].folder / manifest.NAME
-            if record.exists() and self.pickle.modified() > record.modified():
+        found = self.results()
+        if self.step is None:
+            found = found or sorted(commit.commits(self.root), key=lambda result: result.number)
+            if self.pickle.is_file() and (not found or self._pickle_supersedes(found[-1])):
                 return None
         if not found:
             raise self._not_found()
         return found[-1]
+
+    def _pickle_supersedes(self, result: Commit) -> bool:
+        if result.flag_file("superseded").exists():
+            return True
+        try:
+            superseded = manifest.Manifest(result.folder).summary.get("supersedes")
+        except CorruptError:
+            return False  # Opening the table reports the damage.
+        if superseded != self.pickle_signature():
+            warn(
+                f"Both {self.pickle} and {result.folder} hold predictions named {self.name!r}, and "
+                "nothing records which replaced the other. The table is read, and the pickle is "
+                "ignored. Delete or rename the one that is out of date."
+            )
+        return False
+
+    def pickle_signature(self) -> list[Any] | None:
+        """Returns the pickle's size and a checksum of its two ends, or None if there is none."""
+        if not self.pickle.is_regular():
+            return None
+        file = self.pickle.open()
+        starts = (0, max(0, file.size - _SIGNATURE_BYTES))
+        return [file.size, digest(b"".join(file.read(at, _SIGNATURE_BYTES) for at in starts))]
+
+    def mark_superseded(self) -> None:
+        """Records that the pickle has been written in place of the tables that exist now."""
+        for result in commit.commits(self.root):
+            result.set_flag("superseded", True)
 
     def _not_found(self) -> NotFoundError:
         sought = f"{self.name}{PREDICTIONS} or {self.name}.pkl"
@@ -154,6 +184,7 @@ class PredictionInfo:
         metadata: The metadata that was given to the writer.
         path: The folder that holds the Arrow files.
         time: When the table was committed, in seconds since the Unix epoch.
+        fingerprint: The fingerprint of the weights, if the writer was given a `Checkpoint`.
 
     Example:
         >>> with jaxckpt.PredictionWriter("runs/a", "eval", metadata={"seed": 1}) as writer:
@@ -169,6 +200,7 @@ class PredictionInfo:
     metadata: dict[str, Any]
     path: str
     time: float
+    fingerprint: str | None = None
 
 
 def list_predictions(path: PathLike, name: str | None = None) -> list[PredictionInfo]:
@@ -209,4 +241,7 @@ def _infos(path: PathLike, name: str) -> Iterator[PredictionInfo]:
             if newest[step] in commit.commits(root):
                 warn(f"Leaving out predictions that are damaged: {error}")
             continue
-        yield PredictionInfo(name, step, rows, from_record(metadata), folder.path, time)
+        fingerprint = record.summary.get("fingerprint")
+        yield PredictionInfo(
+            name, step, rows, from_record(metadata), folder.path, time, fingerprint
+        )

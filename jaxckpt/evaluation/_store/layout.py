@@ -54,6 +54,7 @@ def encode_layout(types: ColumnTypes, batches: list[RecordBatchInfo]) -> dict[st
         "columns": [[name, kind.dtype, kind.shape, kind.ragged] for name, kind in types.items()],
         "batches": [info[:-1] for info in batches],
         "chunks": [info.chunks for info in batches],
+        "guessed": [name for name, kind in types.items() if kind.is_guess],
     }
 
 
@@ -64,8 +65,9 @@ def decode_layout(contents: Contents, first_row: int) -> tuple[ColumnTypes, list
         first_row: The number of rows that come before these record batches.
     """
     layout = contents.layout
+    guessed = layout.get("guessed", [])
     types = {
-        name: ColumnType(dtype, checked_shape(shape), ragged is True)
+        name: ColumnType(dtype, checked_shape(shape), ragged is True, name in guessed)
         for name, dtype, shape, ragged in layout["columns"]
     }
     if not all(isinstance(name, str) for name in types):

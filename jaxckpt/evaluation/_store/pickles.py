@@ -13,7 +13,7 @@ from jaxckpt._errors import CheckpointError, MismatchError
 from jaxckpt._storage.location import PathLike
 from jaxckpt._typing import PyTree
 from jaxckpt.evaluation._store.directory import PredictionStore
-from jaxckpt.evaluation._store.reader import PredictionReader, read_pickled
+from jaxckpt.evaluation._store.opening import open_result, read_pickled
 
 
 class _PickleFile:
@@ -57,6 +57,7 @@ class PickleWriter(_PickleFile):
                 pickle.dump(values, types.SimpleNamespace(write=write), protocol=4)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise CheckpointError(f"Cannot write {self._file}: {error}") from error
+        self._store.mark_superseded()
 
 
 class PickleReader(_PickleFile):
@@ -84,17 +85,19 @@ class PickleReader(_PickleFile):
         """Reads the predictions into memory.
 
         Returns:
-            The object in the pickle. If `PredictionWriter` has written the same name more recently,
-            or there is no pickle, a dict of that table's columns.
+            The object in the pickle. If `PredictionWriter` has written a table in its place, or
+            there is no pickle, a dict of that table's columns.
 
         Example:
             >>> jaxckpt.PickleWriter("runs/a", "eval_test").write({"labels": np.arange(3)})
             >>> jaxckpt.PickleReader("runs/a", "eval_test").read()
             {'labels': array([0, 1, 2])}
         """
-        if self._store.newest() is None:
+        opened = open_result(self._store)
+        if opened is None:
             return read_pickled(self._file, self._trusted)
-        return PredictionReader(self._store.run.path, self._store.name).read()
+        table = opened.table
+        return table.read(list(table.types), range(len(table)))
 
 
 def create_writer(config: Any, key: str) -> PickleWriter:

@@ -2,11 +2,12 @@
 
 import importlib.util
 from collections.abc import Callable, Iterable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxckpt.evaluation._store.columns import Batch
+from jaxckpt.evaluation._store.columns import PYTHON_SEQUENCES, Batch
 from jaxckpt.evaluation._store.writer import PredictionWriter
 
 _Input = TypeVar("_Input")
@@ -20,9 +21,10 @@ def predict(
     """Appends `fn(batch)` to a writer for each batch, with a progress bar.
 
     Args:
-        fn: Returns a dict of columns to store. A `mask` entry is not stored: it drops the rows
-            where it is false. Or `fn` returns only the logits, and the `labels`, `ids` and `mask`
-            are taken from the batch, if the batch is a dict that has them.
+        fn: Returns a dict of columns to store. Or `fn` returns only the logits, and the `labels`,
+            `ids` and `mask` are taken from the batch, if the batch is a dict that has them. A
+            `mask` with one value per row drops the rows where it is false, and is not stored. A
+            mask of positions, such as one of shape `(rows, length)`, is stored as a column.
         batches: The inputs to `fn`.
         writer: Receives the rows. It is closed at the end, unless you have entered it in a `with`
             block.
@@ -44,10 +46,17 @@ def predict(
         else:
             given = batch if isinstance(batch, Mapping) else {}
             columns = {"logits": output} | {n: given[n] for n in _COPIED_FROM_BATCH if n in given}
-        mask = columns.pop("mask", None)
+        mask = None if _masks_positions(columns.get("mask")) else columns.pop("mask", None)
         if index == 0:
             writer._check_not_starting_over(columns, mask)
         writer.append(columns, mask)
+
+
+def _masks_positions(mask: Any) -> bool:
+    is_object_array = isinstance(mask, np.ndarray) and mask.dtype == object and mask.ndim == 1
+    if isinstance(mask, PYTHON_SEQUENCES) or is_object_array:
+        return any(np.ndim(row) for row in mask)
+    return bool(np.ndim(mask) > 1)
 
 
 def _with_progress_bar(batches: Iterable[_Input]) -> Iterable[_Input]:

@@ -1,86 +1,51 @@
 """Reads a table of predictions, from Arrow files or from a pickle."""
 
 import copy
-import operator
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from jaxckpt._display import analysis_library, html_table
-from jaxckpt._errors import CheckpointError, CorruptError, MismatchError, NotFoundError, choices
-from jaxckpt._formats.arrow import ColumnType, Rows
-from jaxckpt._formats.own_save import source_within_save
-from jaxckpt._formats.pickles import pickle_source
+from jaxckpt._errors import CheckpointError, NotFoundError, choices
+from jaxckpt._formats import arrow
+from jaxckpt._formats.csv_cells import printable
 from jaxckpt._plain_data import from_record, whole_number
-from jaxckpt._storage.location import Location, PathLike
-from jaxckpt._storage.manifest import Manifest
-from jaxckpt._tree.dtypes import EXTENDED, HostArray
-from jaxckpt._typing import PyTree
-from jaxckpt.evaluation._store.columns import checked_batch, row_count
-from jaxckpt.evaluation._store.directory import PredictionStore, step_of
-from jaxckpt.evaluation._store.selection import Selection
-from jaxckpt.evaluation._store.table import ArrowTable
+from jaxckpt._storage.location import PathLike
+from jaxckpt._tree.dtypes import HostArray
+from jaxckpt.evaluation._store.column import PredictionColumn
+from jaxckpt.evaluation._store.directory import PredictionStore
+from jaxckpt.evaluation._store.frames import for_pandas, records
+from jaxckpt.evaluation._store.opening import PickledTable, open_result
+from jaxckpt.evaluation._store.selection import Selection, Table
 
 if TYPE_CHECKING:
     import pandas  # type: ignore[import-not-found, import-untyped, unused-ignore]
-
-
-def read_pickled(file: Location, trusted: bool) -> PyTree:
-    return (source_within_save(file) or pickle_source(file.open(), trusted=trusted)).load()
-
-
-class PickledTable:
-    """A pickled dict, with the reading interface of `ArrowTable`.
-
-    Its arrays and lists with one entry per row are the columns. The other entries are metadata.
-    """
-
-    def __init__(self, file: Location, trusted: bool) -> None:
-        found = read_pickled(file, trusted)
-        if not isinstance(found, Mapping):
-            raise MismatchError(f"{file} holds a {type(found).__name__}, not a dict of columns.")
-        arrays = {name: v for name, v in found.items() if np.ndim(v) if hasattr(v, "shape")}
-        size = len(arrays.get("logits", next(iter(arrays.values()), ())))
-        lists = {name: v for name, v in found.items() if isinstance(v, list)}
-        # Labels of the wrong length stay a column, so that the mismatch is reported.
-        columns = {
-            name: values
-            for name, values in found.items()
-            if name in arrays or name in lists
-            if len(values) == size or not arrays or name == "labels"
-        }
-        self.types, self._rows = checked_batch(columns, None, None, f"the table in {file}")
-        self.metadata = {name: value for name, value in found.items() if name not in columns}
-
-    def __len__(self) -> int:
-        return row_count(self._rows)
-
-    def read(self, names: Sequence[str], rows: range | HostArray) -> Rows:
-        return {name: self._rows[name][np.asarray(rows, np.int64)] for name in names}
-
-    def record_batch_ends(self) -> list[int]:
-        return [len(self)]
+    import pyarrow
 
 
 class PredictionReader:
     """A stored table of predictions. Rows are read on request, and verified against checksums.
 
-    `len(reader)` is the number of rows, and `reader[name]` is a `PredictionColumn`. Like a dict,
-    a reader iterates over its column names.
+    `len(reader)` is the number of rows, and `reader[name]` is a `PredictionColumn`. Indexing with a
+    slice, a mask or a list of row numbers gives a reader of those rows. Like a dict, a reader
+    iterates over its column names. pandas, polars, pyarrow and DuckDB take it as a table. Several
+    threads may read at once.
 
     Args:
         path: The run's folder, or its URL.
         name: The name that was given to the writer.
         step: The step that was given to the writer. By default, the table that has no step, or
-            else the one written last. If `<path>/<name>.pkl` is newer than that default, or is all
-            there is, the pickle is read instead.
+            else the one of the highest step. If `PickleWriter` has written `<path>/<name>.pkl` in
+            place of that default, or the pickle is all there is, the pickle is read instead.
         trusted: Whether such a pickle may run code.
 
     Attributes:
         step: The step of the table that was opened, or None if it has none.
         metadata: The metadata that was given to the writer.
+        fingerprint: The fingerprint of the weights, if the writer was given a `Checkpoint`.
         path: The folder of the Arrow files, or the pickle.
 
     Example:
@@ -95,25 +60,19 @@ class PredictionReader:
         self, path: PathLike, name: str, *, step: int | None = None, trusted: bool = False
     ) -> None:
         self._store = store = PredictionStore.of(path, name, step)
-        self._table: ArrowTable | PickledTable
+        self._table: Table
         self.step: int | None = None
-        while (found := store.newest()) is not None:
-            try:
-                record = Manifest(found.folder)
-                self._table = ArrowTable.of(found.folder, record)
-                self._table.hold_open()
-            except CorruptError:
-                # If a writer has just replaced this result, open the new one.
-                if store.newest() == found:
-                    raise
-                continue
-            with record.parsing():
-                self.metadata: dict[str, Any] = dict(from_record(record.summary["metadata"]))
-            self.path, self.step = found.folder.path, step_of(found)
-            self._rows = Selection(self._table, range(len(self._table)))
-            return
-        self._table = PickledTable(store.pickle, trusted)
-        self.path, self.metadata = store.pickle.path, self._table.metadata
+        self.fingerprint: str | None = None
+        opened = open_result(store)
+        if opened is None:
+            self._table = pickled = PickledTable(store.pickle, trusted)
+            self.path, self.metadata = store.pickle.path, pickled.metadata
+        else:
+            self._table, manifest, self.step = opened
+            self.path = opened.table.folder.path
+            with manifest.parsing():
+                self.metadata = dict(from_record(manifest.summary["metadata"]))
+            self.fingerprint = manifest.summary.get("fingerprint")
         self._rows = Selection(self._table, range(len(self._table)))
 
     def __len__(self) -> int:
@@ -125,7 +84,7 @@ class PredictionReader:
 
     def __repr__(self) -> str:
         types = ", ".join(f"{name}: {kind}" for name, kind in self._table.types.items())
-        return f"<{len(self):,} predictions in {self._store}; {types}>"
+        return printable(f"<{len(self):,} predictions in {self._store}; {types}>")
 
     def _repr_html_(self) -> str:
         notes = [f"{key}: {value}" for key, value in self.metadata.items()]
@@ -144,10 +103,10 @@ class PredictionReader:
         return iter(self.columns)
 
     @overload
-    def __getitem__(self, index: str) -> "PredictionColumn": ...
+    def __getitem__(self, index: str) -> PredictionColumn: ...
     @overload
     def __getitem__(
-        self, index: "slice | list[int] | HostArray | PredictionColumn"
+        self, index: slice | list[int] | HostArray | PredictionColumn
     ) -> "PredictionReader": ...
     def __getitem__(self, index: Any) -> "PredictionColumn | PredictionReader":
         if isinstance(index, str):
@@ -226,72 +185,39 @@ class PredictionReader:
             ['b', 'c']
         """
         data_frame = analysis_library("pandas", "to_pandas").DataFrame
-        return data_frame(
-            {name: _for_pandas(values) for name, values in self.read(columns).items()}
-        )
-
-
-def _for_pandas(values: HostArray) -> HostArray | list[HostArray]:
-    if values.ndim > 1:
-        return list(values)
-    return values.astype(np.float32) if values.dtype.name in EXTENDED else values
-
-
-class PredictionColumn:
-    """One column of a `PredictionReader`, which `reader[name]` returns.
-
-    Index it like a NumPy array, with integers, slices, lists or masks, to read only those rows.
-    `np.asarray(column)` reads all of it.
-
-    Attributes:
-        shape: The shape of the whole column, with the rows first.
-        dtype: The dtype of the arrays that it returns.
-
-    Example:
-        >>> with jaxckpt.PredictionWriter("runs/a", "eval_test") as writer:
-        ...     writer.append({"logits": np.eye(3)})
-        >>> logits = jaxckpt.PredictionReader("runs/a", "eval_test")["logits"]
-        >>> logits.shape, logits[1]
-        ((3, 3), array([0., 1., 0.]))
-    """
-
-    def __init__(self, rows: Selection, name: str) -> None:
-        self._rows, self._name = rows, name
-        self._type: ColumnType = rows.table.types[name]
-        empty = self._type.empty(0)
-        self.shape, self.dtype = (len(rows), *empty.shape[1:]), empty.dtype
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __repr__(self) -> str:
-        return f"<column {self._name}: {len(self):,} rows of {self._type}>"
+        return data_frame({name: for_pandas(values) for name, values in self.read(columns).items()})
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> HostArray:
-        return np.asarray(self[:], dtype)
+        """Returns a record for each row, which is how `pandas.DataFrame(reader)` gets the rows."""
+        return np.asarray(records(self.read()), dtype)
 
-    @overload
-    def __getitem__(self, index: slice | list[int] | HostArray) -> HostArray: ...
-    @overload
-    def __getitem__(self, index: object) -> HostArray | np.generic | str | bytes: ...
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, tuple):
-            first, rest = index[0] if index else ..., index[1:]
-            if not isinstance(first, slice | int):
-                return self[:][index]
-            selected: Any = self[first]
-            return selected[(slice(None), *rest) if isinstance(first, slice) else rest]
-        if isinstance(index, slice):
-            rows = range(len(self))[index]
-            return self._read(rows) if rows.step > 0 else self._read(rows[::-1])[::-1]
-        if index is not ... and np.ndim(index) == 0:
-            row = range(len(self))[operator.index(index)]
-            return self._read(range(row, row + 1))[0]
-        # The table reads rows in ascending order, so the order asked for is restored afterwards.
-        wanted = np.arange(len(self))[index]
-        distinct, order = np.unique(wanted, return_inverse=True)
-        return self._read(distinct)[order.reshape(wanted.shape)]
+    def to_arrow(self, columns: str | Sequence[str] | None = None) -> "pyarrow.Table":
+        """Reads whole columns into an Arrow table.
 
-    def _read(self, rows: range | HostArray) -> HostArray:
-        index = slice(rows.start, rows.stop, rows.step) if isinstance(rows, range) else rows
-        return self._rows.select(index).read([self._name])[self._name]
+        Args:
+            columns: The name of a column, or several names. By default, all columns.
+
+        Returns:
+            A table with a row for each example. A numeric column with more than one axis has the
+            type `fixed_shape_tensor`. Floats of fewer than 32 bits become float32.
+
+        Example:
+            >>> with jaxckpt.PredictionWriter("runs/a", "eval_test") as writer:
+            ...     writer.append({"ids": ["a", "b"], "labels": [0, 1]})
+            >>> jaxckpt.PredictionReader("runs/a", "eval_test").to_arrow().to_pydict()
+            {'ids': ['a', 'b'], 'labels': [0, 1]}
+        """
+        return self._arrow_stream(columns).read_all()
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        """Streams the rows to any library that follows the Arrow PyCapsule interface."""
+        return self._arrow_stream(None).__arrow_c_stream__(requested_schema)
+
+    def _arrow_stream(self, columns: str | Sequence[str] | None) -> "pyarrow.RecordBatchReader":
+        types = {name: self._table.types[name] for name in self._checked_names(columns)}
+        return arrow.stream(types, self._pieces(list(types)))
+
+    def _pieces(self, columns: Sequence[str]) -> Iterator[dict[str, HostArray]]:
+        """Yields all rows, a stored record batch at a time."""
+        for start, end in itertools.pairwise([0, *self._record_batch_ends()]):
+            yield self[start:end].read(columns)

@@ -47,6 +47,8 @@ class ArrowTable:
         for manifest in manifests:
             contents = manifest.contents()
             with manifest.parsing():
+                if manifest.summary.get("first_row", 0) != len(table):
+                    raise ValueError("its rows do not follow those of the record before it")
                 table.types, record_batches = decode_layout(contents, len(table))
             table.files.update(contents.files)
             table.record_batches += record_batches
@@ -56,7 +58,8 @@ class ArrowTable:
     @staticmethod
     def of_draft(folder: Location) -> "ArrowTable":
         """Returns the rows that an unfinished writer has flushed."""
-        return ArrowTable.of(folder, Manifest(folder, drafts.PROGRESS))
+        records = [Manifest(folder, name) for name in drafts.progress_names(folder)]
+        return ArrowTable.of(folder, *records)
 
     def contents(self, first_batch: int = 0) -> Contents:
         """Returns what a manifest must hold to list the record batches from `first_batch` on."""
