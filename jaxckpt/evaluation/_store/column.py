@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 
 from jaxckpt._formats.csv_cells import printable
 from jaxckpt._tree.dtypes import HostArray
-from jaxckpt.evaluation._store.selection import Selection
+from jaxckpt.evaluation._store.selection import SelectedRows
 
 _BinaryMethod: TypeAlias = Callable[["PredictionColumn", Any], HostArray]
 
@@ -61,7 +61,7 @@ class PredictionColumn:
         array([ True,  True, False])
     """
 
-    def __init__(self, rows: Selection, name: str) -> None:
+    def __init__(self, rows: SelectedRows, name: str) -> None:
         self._rows, self._name = rows, name
         self._type = rows.table.types[name]
         empty = self._type.empty(0)

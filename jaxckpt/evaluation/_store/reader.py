@@ -19,7 +19,7 @@ from jaxckpt.evaluation._store.column import PredictionColumn
 from jaxckpt.evaluation._store.directory import PredictionStore
 from jaxckpt.evaluation._store.frames import for_pandas, records
 from jaxckpt.evaluation._store.opening import PickledTable, open_result
-from jaxckpt.evaluation._store.selection import Selection, Table
+from jaxckpt.evaluation._store.selection import SelectedRows, Table
 
 if TYPE_CHECKING:
     import pandas  # type: ignore[import-not-found, import-untyped, unused-ignore]
@@ -73,7 +73,7 @@ class PredictionReader:
             with manifest.parsing():
                 self.metadata = dict(from_record(manifest.summary["metadata"]))
             self.fingerprint = manifest.summary.get("fingerprint")
-        self._rows = Selection(self._table, range(len(self._table)))
+        self._rows = SelectedRows(self._table, range(len(self._table)))
 
     def __len__(self) -> int:
         return len(self._rows)

@@ -33,7 +33,7 @@ class RowIndexError(CheckpointError, IndexError):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Selection:
+class SelectedRows:
     """Rows of a table, by their numbers. They may come in any order, and more than once."""
 
     table: Table
@@ -42,14 +42,14 @@ class Selection:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def select(self, index: Any) -> "Selection":
+    def select(self, index: Any) -> "SelectedRows":
         """Returns the rows that a slice, a mask or a list of positions picks from these."""
         if isinstance(index, slice):
-            return Selection(self.table, self.rows[index])
+            return SelectedRows(self.table, self.rows[index])
         positions = _positions(index, len(self))
         if isinstance(self.rows, range):
-            return Selection(self.table, self.rows.start + self.rows.step * positions)
-        return Selection(self.table, self.rows[positions])
+            return SelectedRows(self.table, self.rows.start + self.rows.step * positions)
+        return SelectedRows(self.table, self.rows[positions])
 
     def read(self, names: Sequence[str]) -> Rows:
         rows = self.rows
