@@ -72,7 +72,8 @@ _EXPORT_DETAILS = """\
 A whole training state becomes a run that Checkpoint can resume from. With --fields, or as
 safetensors, the export holds only the values, and jaxckpt.load reads it.
 
-A TARGET that ends in .parquet or .csv gets a table of the run's predictions:
+A TARGET that ends in .parquet or .csv gets a table of the run's predictions. --step then selects
+the table, and defaults to the one without a step, or else the highest step:
 
   jaxckpt export runs/a out.parquet --name=eval_test"""
 _EXPORT_FLAGS = (

@@ -141,6 +141,13 @@ def _is_untyped(values: object) -> bool:
     return isinstance(values, PYTHON_SEQUENCES) or getattr(values, "dtype", None) == np.dtype("O")
 
 
+def _is_sequence(row: Any) -> bool:
+    # `np.ndim` makes an array of a Python value, which is slow for a long list of them.
+    if type(row) in (str, int, float):
+        return False
+    return isinstance(row, PYTHON_SEQUENCES) or np.ndim(row) > 0
+
+
 def _has_no_rows(values: object) -> bool:
     if isinstance(values, PYTHON_SEQUENCES):
         return not values
@@ -151,14 +158,14 @@ def _convert_column(values: Any, wanted: ColumnType | None) -> tuple[ColumnType,
     """Returns a column's type and values. Python numbers take the `wanted` dtype if they fit it."""
     if wanted is not None and _has_no_rows(values):
         return wanted, wanted.empty(0)
-    is_nested = _is_untyped(values) and any(np.ndim(row) for row in values)
+    is_nested = _is_untyped(values) and any(map(_is_sequence, values))
     is_ragged = wanted.ragged if wanted else is_nested
     return _convert_ragged(values, wanted) if is_ragged else _convert_fixed(values, wanted)
 
 
 def _convert_ragged(values: Any, wanted: ColumnType | None) -> tuple[ColumnType, HostArray]:
     """Converts a column in which each row is a sequence of any length."""
-    if not all(isinstance(row, PYTHON_SEQUENCES) or np.ndim(row) for row in values):
+    if not all(map(_is_sequence, values)):
         raise _BadColumnError("must have a sequence for each row; use [] for a row with no values")
     settled = None if wanted is None or wanted.is_guess else wanted
     item = settled and ColumnType(settled.dtype, settled.shape)
@@ -192,19 +199,22 @@ def _guess_from_empty(sequences: Any) -> ColumnType:
 
 def _is_missing(value: object) -> bool:
     """Whether this is None, or one of the values that pandas has for missing text."""
-    is_nan = isinstance(value, float) and math.isnan(value)
-    return value is None or is_nan or type(value).__name__ == "NAType"
+    if isinstance(value, float):
+        return math.isnan(value)
+    return value is None or type(value).__name__ == "NAType"
 
 
 def _convert_text(
     array: HostArray, wanted: ColumnType | None
 ) -> tuple[ColumnType, HostArray] | None:
     """Converts an object array of strings or bytes. Returns None for one of other values."""
-    present = [value for value in array.flat if not _is_missing(value)]
-    shape = array.shape[1:]
-    if any(isinstance(value, str | bytes) for value in present):
-        cls = str if any(isinstance(value, str) for value in present) else bytes
-        if not all(isinstance(value, cls) for value in present):
+    shape, present = array.shape[1:], array.ravel().tolist()
+    if not set(map(type, present)) <= {str, bytes, int, bool}:
+        present = [value for value in present if not _is_missing(value)]
+    classes = set(map(type, present))
+    if any(issubclass(each, str | bytes) for each in classes):
+        cls = str if any(issubclass(each, str) for each in classes) else bytes
+        if not all(issubclass(each, cls) for each in classes):
             raise _BadColumnError(f"mixes {cls.__name__} with other values")
         # This raises for a lone surrogate, which Arrow's UTF-8 strings cannot hold.
         "".join(present if cls is str else ()).encode()
