@@ -33,18 +33,23 @@ if _typing.TYPE_CHECKING:
     from jaxckpt._run.keep import Keep
     from jaxckpt.convert import Conversion, Report, from_torch, read_torch
     from jaxckpt.evaluation import (
+        Calibration,
         PickleReader,
         PickleWriter,
         PredictionColumn,
         PredictionInfo,
         PredictionReader,
         PredictionWriter,
+        calibrate,
         compare,
         conformal,
         create_writer,
         evaluate,
+        fit_temperature,
         list_predictions,
         load_predictions,
+        paired,
+        per_example,
         predict,
     )
     from jaxckpt.training import load_pretrained
@@ -84,6 +89,7 @@ else:
 
 
 __all__ = [
+    "Calibration",
     "Checkpoint",
     "CheckpointError",
     "Conversion",
@@ -104,6 +110,7 @@ __all__ = [
     "SaveInfo",
     "State",
     "UnsafePickleError",
+    "calibrate",
     "compare",
     "conformal",
     "create_checkpoint",
@@ -111,6 +118,7 @@ __all__ = [
     "default_config",
     "describe",
     "evaluate",
+    "fit_temperature",
     "from_torch",
     "latest_run",
     "list_predictions",
@@ -118,6 +126,8 @@ __all__ = [
     "load_checkpoint",
     "load_predictions",
     "load_pretrained",
+    "paired",
+    "per_example",
     "predict",
     "read_torch",
     "save",

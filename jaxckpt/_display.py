@@ -33,6 +33,11 @@ def _row(tag: str, cells: Sequence[object]) -> str:
     )
 
 
+def printable(text: object) -> str:
+    """Returns the text with each control character escaped."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
 def number_text(value: object) -> object:
     """Formats a float to five significant digits, and returns any other value unchanged."""
     return f"{value:.5g}" if isinstance(value, float) else value

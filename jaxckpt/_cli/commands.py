@@ -227,6 +227,19 @@ _ALL = (
         "The table has a row for each run, and also shows the config fields that differ.",
         (
             _string("name", "The name of the predictions. The default is eval_test.", "eval_test"),
+            _string("step", 'Which predictions of each run: a number, "best" or "all".'),
+            _repeatable("by", "A column whose slices are evaluated too."),
+            functools.partial(
+                flags.DEFINE_float, "interval", None, "Add intervals at this level, such as 0.95."
+            ),
+            _string("cluster", "A column whose equal values mark rows that are not independent."),
+            _string("task", "The kind of task, if the predictions fit more than one."),
+            _integer(
+                "ignore_label", "The label that marks what to leave out. The default is -100."
+            ),
+            _repeatable("over", "A config field, such as seed, over which runs are averaged."),
+            _switch("paired", "Test whether the second of two runs differs from the first."),
+            _string("metric", "The metric for --paired. The default is the task's first."),
             _switch("csv", "Print CSV, for spreadsheets."),
         ),
     ),

@@ -16,16 +16,15 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from jaxckpt._display import printable
+
 _T = TypeVar("_T")
+
+_COLUMN_GAP = 3
 
 
 class UsageError(Exception):
     """The command line itself is wrong."""
-
-
-def printable(text: object) -> str:
-    """Returns the text with each control character escaped."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
 def print_line(line: str) -> None:
@@ -37,19 +36,55 @@ def print_error(message: str) -> None:
 
 
 def print_table(
-    header: Sequence[str], rows: Iterable[Sequence[object]], *, numeric: Collection[str] = ()
+    header: Sequence[str],
+    rows: Iterable[Sequence[object]],
+    *,
+    numeric: Collection[str] = (),
+    unwrapped: Collection[str] = (),
 ) -> None:
     columns = [
         Column(
-            Text(printable(name)), justify="right" if name in numeric else "left", overflow="fold"
+            Text(printable(name)),
+            justify="right" if name in numeric else "left",
+            overflow="fold",
+            no_wrap=name in unwrapped,
         )
         for name in header
     ]
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in rows:
         table.add_row(*(Text("" if cell is None else printable(cell)) for cell in row))
+    _console().print(table)
+
+
+def print_wide_table(
+    header: Sequence[str], rows: Sequence[Sequence[object]], *, keys: int, numeric: Collection[str]
+) -> None:
+    """Prints a table in as many parts as the terminal needs. Each has the first `keys` columns."""
+    widths = [
+        _COLUMN_GAP + max(Text("" if cell is None else printable(cell)).cell_len for cell in column)
+        for column in zip(header, *rows, strict=True)
+    ]
+    # Key columns that take more than half of the line are wrapped. Numbers never are.
+    line = _console().width + _COLUMN_GAP
+    room = line - min(sum(widths[:keys]), line // 2)
+    parts: list[list[int]] = [[]]
+    for column in range(keys, len(header)):
+        if parts[-1] and sum(widths[other] for other in (*parts[-1], column)) > room:
+            parts.append([])
+        parts[-1].append(column)
+    for index, part in enumerate(parts):
+        if index:
+            print()
+        shown = [*range(keys), *part]
+        cells = [[row[column] for column in shown] for row in rows]
+        whole = [header[column] for column in part if widths[column] <= room]
+        print_table([header[column] for column in shown], cells, numeric=numeric, unwrapped=whole)
+
+
+def _console() -> Console:
     # In a pipe, a row stays on one line.
-    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+    return Console(width=None if sys.stdout.isatty() else 10_000)
 
 
 def print_json(data: Any) -> None:

@@ -1,11 +1,8 @@
 """Makes values safe for the cells of a CSV file: a cell never becomes a formula."""
 
+from jaxckpt._display import printable
+
 _FORMULA_STARTS = ("=", "+", "-", "@")
-
-
-def printable(text: object) -> str:
-    """Returns the text with each control character escaped."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
 def without_formula(text: str) -> str:

@@ -114,7 +114,7 @@ def test_bad_rows_are_named(column, value, message):
         (predictions(0), "no rows"),
         ({"logits": np.ones((2, 3))}, "need logits and labels"),
         ({"logits": np.ones((2, 3)), "labels": [0]}, "2 rows of logits, and 1 labels"),
-        ({"logits": np.ones((2, 3)), "labels": np.full((2, 3), 1 / 3)}, "nor one-hot in 2 rows"),
+        ({"logits": np.ones((2, 3)), "labels": np.full((2, 3), 0.5)}, "nor add up to 1 in 2 rows"),
         ({"logits": np.ones((2, 3)), "labels": ["a", "b"]}, "real numbers"),
         ({"logits": np.ones((2, 3, 4)), "labels": [0, 1]}, "one logit per class"),
     ],

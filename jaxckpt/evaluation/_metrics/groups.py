@@ -33,6 +33,8 @@ class ClassGroups:
             given = np.asarray([groups[label] for label in range(classes) if label in groups])
         else:
             given = np.zeros(classes) if groups is None else np.asarray(groups)
+        if given.dtype == object and given.ndim == 1:
+            given = np.asarray(given.tolist())
         if given.shape != (classes,) or given.dtype == object:
             raise MismatchError(
                 f"groups must give a number or a name for each of the {classes} classes."
@@ -49,5 +51,5 @@ class ClassGroups:
 
 def mean_or_nan(total: HostArray, rows: HostArray) -> HostArray:
     """Returns `total / rows`, which is NaN where there are no rows, without NumPy's warning."""
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", divide="ignore"):
         return total / rows

@@ -1,131 +1,134 @@
 """The metrics of a classifier with one true class per example."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from jaxckpt._errors import CheckpointError
-from jaxckpt._plain_data import whole_number
 from jaxckpt._tree.dtypes import HostArray
-from jaxckpt.evaluation._metrics.groups import ClassGroups, Groups, mean_or_nan
-from jaxckpt.evaluation._metrics.inputs import ClassifierChunk, ClassifierOutputs, Predictions
+from jaxckpt.evaluation._metrics.batches import CountedBatch
+from jaxckpt.evaluation._metrics.groups import ClassGroups, mean_or_nan
+from jaxckpt.evaluation._metrics.scores import class_count, classified
+from jaxckpt.evaluation._metrics.tasks import (
+    Records,
+    Scale,
+    ScoreKind,
+    Task,
+    TaskInputs,
+    count_pairs,
+    mean_where,
+    share_or_zero,
+)
 
 # A confusion matrix of this many classes takes 800 MB.
 MAX_CONFUSION_CLASSES = 10_000
 
-
-def _brier(chunk: ClassifierChunk) -> HostArray:
-    errors = np.exp(chunk.log_probs)
-    errors[np.arange(len(errors)), chunk.labels] = np.expm1(chunk.true_log_prob)
-    return np.asarray(np.einsum("ij,ij->i", errors, errors))
+# The metrics that are a mean over rows, with the record that each is the mean of.
+_ROW_MEANS = {"accuracy": "correct", "top5_accuracy": "in_top5", "nll": "loss", "brier": "brier"}
+_NEED_SCORES = ("top5_accuracy", "auroc", "average_precision", "nll", "brier", "ece")
 
 
-ROW_METRICS: dict[str, Callable[[ClassifierChunk], HostArray]] = {
-    "accuracy": lambda chunk: chunk.true_rank == 0,
-    "top5_accuracy": lambda chunk: chunk.true_rank < 5,
-    "nll": lambda chunk: -chunk.true_log_prob,
-    "brier": _brier,
-}
-"""The metrics that are a mean over examples. Each function returns one value per row.
+class Multiclass(Task):
+    """Its sums are the correct, true and predicted rows by class, and a gap by confidence bin."""
 
-An entry here appears in `evaluate`, as `<name>` and `group_<name>`, in `compare`, and in
-`jaxckpt eval`. The functions share the chunk, and so must not modify it.
-"""
+    name = "multiclass"
+    ranking_metrics: tuple[str, ...] = ()
 
-
-def evaluate(
-    predictions: Predictions, *, groups: Groups | None = None, bins: int = 15
-) -> dict[str, Any]:
-    """Computes a classifier's accuracy, likelihood and calibration.
-
-    The predictions are read one chunk at a time, so they need not fit in memory.
-
-    Args:
-        predictions: A `PredictionReader` or a dict, with the columns `logits` and `labels`. Labels
-            are integers, whole floats or one-hot rows.
-        groups: The group of each class, as a sequence or as a dict keyed by class.
-        bins: The number of equal-width confidence bins for `ece` and `reliability`.
-
-    Returns:
-        A dict with the scalars `rows`, `accuracy`, `top5_accuracy`, `nll`, `brier` and `ece`; the
-        arrays `class_accuracy` and `confusion` (true class by predicted class); and `reliability`,
-        a dict with the `rows`, `accuracy` and `confidence` of each bin.
-
-        With `groups`, it also has `groups` (their sorted names), `group_confusion`, and
-        `group_<name>` for each scalar, over the examples whose true class is in each group.
-
-    Raises:
-        CheckpointError: If a logit is not finite or a label is not a class. It lists the rows.
-
-    Example:
-        >>> logits = np.array([[2.0, 0.0], [0.0, 1.0], [1.0, 0.0], [0.0, 3.0]])
-        >>> metrics = jaxckpt.evaluate({"logits": logits, "labels": [0, 1, 1, 1]})
-        >>> metrics["accuracy"], metrics["confusion"].tolist()
-        (0.75, [[1, 0], [1, 2]])
-    """
-    if (whole_number(bins) or 0) < 1:
-        raise CheckpointError(f"bins must be a positive integer, not {bins!r}.")
-    outputs = ClassifierOutputs(predictions)
-    totals = _RunningTotals(ClassGroups.of(groups, outputs.classes), bins)
-    for chunk in outputs.chunks():
-        totals.add(chunk)
-    return totals.metrics() | ({} if groups is None else totals.group_metrics())
-
-
-class _RunningTotals:
-    """The sums over all rows so far, from which every metric follows."""
-
-    def __init__(self, groups: ClassGroups, bins: int) -> None:
-        classes, group_count = len(groups.of_class), len(groups.names)
-        self._groups, self._bins = groups, bins
-        self._class_rows = np.zeros(classes, np.int64)
-        self._class_sums = np.zeros((classes, len(ROW_METRICS)))
-        # For each group and confidence bin: the rows, the correct rows and the summed confidence.
-        self._bin_sums = np.zeros((group_count, bins, 3))
-        has_confusion = classes <= MAX_CONFUSION_CLASSES
-        self._confusion = np.zeros((classes, classes), np.int64) if has_confusion else None
-        self._group_confusion = np.zeros((group_count, group_count), np.int64)
-
-    def add(self, chunk: ClassifierChunk) -> None:
-        labels, predicted = chunk.labels, chunk.log_probs.argmax(1)
-        true_groups = self._groups.of_class[labels]
-        np.add.at(self._class_rows, labels, 1)
-        np.add.at(self._class_sums, labels, np.stack([f(chunk) for f in ROW_METRICS.values()], 1))
-
-        confidence = np.exp(chunk.log_probs[np.arange(len(labels)), predicted])
-        bin_index = np.clip(np.ceil(confidence * self._bins).astype(int) - 1, 0, self._bins - 1)
-        terms = np.stack([np.ones(len(labels)), predicted == labels, confidence], 1)
-        np.add.at(self._bin_sums, (true_groups, bin_index), terms)
-
-        np.add.at(self._group_confusion, (true_groups, self._groups.of_class[predicted]), 1)
-        if self._confusion is not None:
-            np.add.at(self._confusion, (labels, predicted), 1)
-
-    def metrics(self) -> dict[str, Any]:
-        rows = int(self._class_rows.sum())
-        class_sums = dict(zip(ROW_METRICS, self._class_sums.T, strict=True))
-        bin_rows, correct, confidence = self._bin_sums.sum(0).T
-        return {
-            "rows": rows,
-            **dict(zip(ROW_METRICS, (self._class_sums.sum(0) / rows).tolist(), strict=True)),
-            "ece": float(np.abs(correct - confidence).sum() / rows),
-            "class_accuracy": mean_or_nan(class_sums["accuracy"], self._class_rows),
-            "confusion": self._confusion,
-            "reliability": {
-                "rows": bin_rows.astype(np.int64),
-                "accuracy": mean_or_nan(correct, bin_rows),
-                "confidence": mean_or_nan(confidence, bin_rows),
-            },
+    def __init__(self, inputs: TaskInputs) -> None:
+        super().__init__(inputs)
+        self.classes = class_count(inputs)
+        self.has_scores = inputs.kind is not ScoreKind.CLASS_IDS
+        self._groups = ClassGroups.of(inputs.groups, self.classes)
+        self.width = 3 * self.classes + inputs.bins
+        shares = ("accuracy", "top5_accuracy", "macro_f1", "balanced_accuracy")
+        scales = dict.fromkeys((*shares, *self.ranking_metrics), Scale.SHARE)
+        scales |= {"nll": Scale.POSITIVE, "brier": Scale.POSITIVE, "ece": Scale.CALIBRATION}
+        self.metrics = {
+            name: scale
+            for name, scale in scales.items()
+            if self.has_scores or name not in _NEED_SCORES
         }
 
-    def group_metrics(self) -> dict[str, Any]:
-        rows = self._groups.sum(self._class_rows)
-        sums = dict(zip(ROW_METRICS, self._groups.sum(self._class_sums).T, strict=True))
-        sums["ece"] = np.abs(self._bin_sums[..., 1] - self._bin_sums[..., 2]).sum(1)
+    def accumulate(self, batch: CountedBatch) -> Records:
+        records = classified(batch, self.inputs, self.classes, in_full=True)
+        return records | {"correct": records["predicted"] == records["label"]}
+
+    def merge(self, records: Records, bucket: HostArray, buckets: int) -> HostArray:
+        shape = (buckets, self.classes)
+        sums = [
+            count_pairs(bucket, records["label"], shape, records["correct"]),
+            count_pairs(bucket, records["label"], shape),
+            count_pairs(bucket, records["predicted"], shape),
+            self._gaps(records, bucket, buckets),
+        ]
+        return np.concatenate(sums, axis=1, dtype=np.float64)
+
+    def _bin(self, records: Records) -> HostArray:
+        # Rounded first, so that a confidence on the edge of a bin always falls in the lower one.
+        scaled = np.ceil((records["confidence"] * self.inputs.bins).round(9)).astype(np.int64)
+        return np.asarray(np.clip(scaled - 1, 0, self.inputs.bins - 1))
+
+    def _gaps(self, records: Records, bucket: HostArray, buckets: int) -> HostArray:
+        """Returns the correct rows less the summed confidence, by bucket and confidence bin."""
+        shape = (buckets, self.inputs.bins)
+        if not self.has_scores:
+            return np.zeros(shape)
+        gaps = records["correct"] - records["confidence"]
+        return count_pairs(bucket, self._bin(records), shape, gaps)
+
+    def split(self, sums: HostArray) -> list[HostArray]:
+        return np.split(sums, [self.classes, 2 * self.classes, 3 * self.classes], axis=-1)
+
+    def finish(self, sums: HostArray) -> Records:
+        correct, true, predicted, gaps = self.split(sums)
+        gaps = mean_or_nan(gaps, true.sum(-1, keepdims=True))
+        either = true + predicted
         return {
-            "groups": self._groups.names,
+            "macro_f1": mean_where(share_or_zero(2 * correct, either), either > 0),
+            "balanced_accuracy": mean_where(share_or_zero(correct, true), true > 0),
+            "ece": np.abs(gaps).sum(-1),
+            "calibration_gaps": gaps,
+        }
+
+    def row_values(self, records: Records) -> Records:
+        return {name: records[key] for name, key in _ROW_MEANS.items() if key in records}
+
+    def trials(self, sums: HostArray) -> Mapping[str, float]:
+        true = self.split(sums)[1]
+        present = true[true > 0]
+        return dict.fromkeys(
+            ("macro_f1", "balanced_accuracy"), len(present) ** 2 / (1 / present).sum()
+        )
+
+    def details(self, records: Records, sums: HostArray) -> dict[str, Any]:
+        correct, true, _, _ = self.split(sums)
+        found: dict[str, Any] = {"class_accuracy": mean_or_nan(correct, true), "confusion": None}
+        if self.classes <= MAX_CONFUSION_CLASSES:
+            shape = (self.classes, self.classes)
+            found["confusion"] = count_pairs(records["label"], records["predicted"], shape)
+        if self.has_scores:
+            bin_index, bins = self._bin(records), self.inputs.bins
+            rows = np.bincount(bin_index, minlength=bins)
+            found["reliability"] = {"rows": rows} | {
+                name: mean_or_nan(np.bincount(bin_index, records[key], bins), rows)
+                for name, key in (("accuracy", "correct"), ("confidence", "confidence"))
+            }
+        return found if self.inputs.groups is None else found | self._by_class_group(records)
+
+    def _by_class_group(self, records: Records) -> dict[str, Any]:
+        names, of_class = self._groups.names, self._groups.of_class
+        group, groups = of_class[records["label"]], len(names)
+        rows = np.bincount(group, minlength=groups)
+        sums = {
+            name: np.bincount(group, records[key], groups)
+            for name, key in _ROW_MEANS.items()
+            if key in records
+        }
+        if self.has_scores:
+            sums["ece"] = np.abs(self._gaps(records, group, groups)).sum(1)
+        return {
+            "groups": names,
             "group_rows": rows,
             **{f"group_{name}": mean_or_nan(total, rows) for name, total in sums.items()},
-            "group_confusion": self._group_confusion,
+            "group_confusion": count_pairs(group, of_class[records["predicted"]], (groups, groups)),
         }

@@ -1,1 +1,1 @@
-"""Analyses of several sets of predictions: conformal prediction, and comparing runs."""
+"""The analysis functions: metrics with slices and intervals, comparisons, and calibration."""

@@ -1,43 +1,58 @@
 """Compares runs by their metrics, and by the config fields in which they differ."""
 
+import dataclasses
 import json
-import os
-from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from jaxckpt._display import analysis_library
-from jaxckpt._errors import CheckpointError
-from jaxckpt._run.opening import existing
-from jaxckpt._run.run import Run, not_abandoned
-from jaxckpt._storage.location import PathLike
-from jaxckpt.evaluation._metrics.multiclass import ROW_METRICS, evaluate
-from jaxckpt.evaluation._store.reader import PredictionReader
+from jaxckpt._errors import CheckpointError, NotFoundError, choices, some, warn
+from jaxckpt.evaluation._statistics.evaluate import evaluate
+from jaxckpt.evaluation._statistics.runs import (
+    Runs,
+    Step,
+    config_fields,
+    labelled_runs,
+    reader_at,
+    steps_of,
+)
 
 if TYPE_CHECKING:
     import pandas  # type: ignore[import-not-found, import-untyped, unused-ignore]
 
-Runs: TypeAlias = PathLike | Iterable[PathLike] | Mapping[str, PathLike]
 
-COMPARED_METRICS = ("rows", *ROW_METRICS, "ece")
-"""The keys of `evaluate`'s result that become columns of a comparison."""
-
-# Every run has its own path, so these fields would always differ.
-_PATH_FIELDS = ("path", "checkpoint.path")
-
-
-def compare(runs: Runs, name: str = "eval_test", *, trusted: bool = False) -> "pandas.DataFrame":
+def compare(
+    runs: Runs,
+    name: str = "eval_test",
+    *,
+    step: Step = None,
+    over: str | Sequence[str] | None = None,
+    trusted: bool = False,
+    **options: Any,
+) -> "pandas.DataFrame":
     """Evaluates the predictions of several runs, and puts the results side by side.
 
     It needs pandas, which is in the `analysis` extra.
 
     Args:
-        runs: The runs' folders, or a dict from a label to a folder.
+        runs: The runs' folders, a pattern such as `"runs/*"`, or a dict from a label to a folder.
         name: The name of the predictions to evaluate in each run.
+        step: Which of them: the number of a step, `"best"` for the step of each run's best save,
+            or `"all"` for a row at every step. By default, those that `PredictionReader` opens,
+            with a warning if their steps differ.
+        over: A config field, such as `"seed"`, or a list of them. Runs that differ in nothing else
+            share a row, with the mean of each metric, its `<metric>_std`, and the number of `runs`.
         trusted: Whether predictions that are stored as a pickle may run code when they are read.
+        **options: Passed to `evaluate`. `interval` adds the columns `<metric>_low` and
+            `<metric>_high`. `by` adds a row for each slice, and the column `slice`.
 
     Returns:
-        A DataFrame with a row for each run, indexed by its label or path. The columns are the
-        scalar metrics of `evaluate`, and then the config fields in which the runs differ.
+        A DataFrame with a row for each run, indexed by its label or path. The columns are `step`,
+        the scalar metrics of `evaluate`, and then the config fields in which the runs differ. A run
+        that lacks the predictions has an empty row, and gives a warning.
 
     Example:
         >>> for run, labels in [("runs/a", [0, 1]), ("runs/b", [0, 0])]:
@@ -47,40 +62,140 @@ def compare(runs: Runs, name: str = "eval_test", *, trusted: bool = False) -> "p
         {'runs/a': 1.0, 'runs/b': 0.5}
     """
     data_frame = analysis_library("pandas", "compare").DataFrame
-    return data_frame(comparison_rows(runs, name, trusted)).set_index("run")
+    rows, _ = comparison_rows(runs, name, step, over, trusted, options)
+    return data_frame(rows).set_index("run")
 
 
-def comparison_rows(runs: Runs, name: str, trusted: bool) -> list[dict[str, Any]]:
-    """Returns the rows of `compare` as dicts, with the label under `run`. It needs no pandas."""
-    runs = [runs] if isinstance(runs, str | os.PathLike) else runs
-    labelled = list(runs.items()) if isinstance(runs, Mapping) else [(str(r), r) for r in runs]
-    if not labelled:
-        raise CheckpointError("There are no runs to compare.")
-    rows, configs = [], []
-    for label, path in labelled:
-        metrics = evaluate(PredictionReader(path, name, trusted=trusted))
-        rows.append({"run": label, **{key: metrics[key] for key in COMPARED_METRICS}})
-        configs.append(dict(_dotted_fields(_newest_config(path))))
-    for field in dict.fromkeys(field for config in configs for field in config):
-        values = [config.get(field) for config in configs]
-        # Compared as JSON text, so that NaN equals itself.
-        if field not in _PATH_FIELDS and len({json.dumps(value) for value in values}) > 1:
-            column = f"config.{field}" if field in rows[0] else field
-            for row, value in zip(rows, values, strict=True):
-                row[column] = value
+@dataclasses.dataclass(frozen=True)
+class _ComparedRow:
+    """One run at one step, or one slice of that. It has no metrics if the run lacks the step."""
+
+    run: str
+    step: int | None
+    slice: str
+    metrics: dict[str, Any]
+    config: dict[str, Any]
+
+
+def comparison_rows(
+    runs: Runs,
+    name: str,
+    step: Step,
+    over: str | Sequence[str] | None,
+    trusted: bool,
+    options: Mapping[str, Any],
+) -> tuple[list[dict[str, Any]], list[str]]:
+    """Returns the rows of `compare` as dicts, and the keys of their metrics. It needs no pandas."""
+    pooled = [over] if isinstance(over, str) else list(over or ())
+    if pooled and options.get("interval") is not None:
+        raise CheckpointError(
+            "Choose one of over and interval: the first measures how runs vary, and the second how "
+            "one run's examples do."
+        )
+    rows = _evaluated_rows(runs, name, step, trusted, options)
+    steps = {row.run: row.step for row in rows if row.metrics}
+    if step is None and len(set(steps.values())) > 1:
+        listed = some([f"{run} at {'no step' if at is None else at}" for run, at in steps.items()])
+        warn(f"The runs are compared at different steps: {listed}. To choose one, pass step=.")
+    if pooled:
+        rows = _pooled(rows, pooled, by_step=step == "all")
+    metrics = list(dict.fromkeys(key for row in rows for key in row.metrics))
+    table = [
+        {"run": row.run, "step": row.step}
+        | ({"slice": row.slice} if options.get("by") else {})
+        | {key: row.metrics.get(key) for key in metrics}
+        for row in rows
+    ]
+    for field in _differing_fields(rows):
+        column = f"config.{field}" if field in table[0] else field
+        for cells, row in zip(table, rows, strict=True):
+            cells[column] = row.config.get(field)
+    return table, metrics
+
+
+def _evaluated_rows(
+    runs: Runs, name: str, step: Step, trusted: bool, options: Mapping[str, Any]
+) -> list[_ComparedRow]:
+    rows, missing = [], []
+    for label, path in labelled_runs(runs):
+        config = config_fields(path)
+        for each in steps_of(path, name, step):
+            try:
+                reader = reader_at(path, name, each, trusted)
+            except NotFoundError as error:
+                missing.append((label, error))
+                rows.append(_ComparedRow(label, None, "all", {}, config))
+                continue
+            for slice_name, result in _slices(evaluate(reader, **options)):
+                rows.append(_ComparedRow(label, reader.step, slice_name, _scalars(result), config))
+    if len(missing) == len(rows):
+        raise missing[0][1]
+    for label, cause in missing:
+        warn(f"The row of {label} is empty. {cause}")
     return rows
 
 
-def _newest_config(path: PathLike) -> Mapping[str, Any]:
-    """Returns the config of the newest save that has one, or an empty dict."""
-    summaries = reversed(not_abandoned(Run(existing(path)).summaries()).values())
-    return next((summary.info.config for summary in summaries if summary.info.config), {})
+def _slices(result: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    yield "all", result
+    for column, slices in result.get("by", {}).items():
+        yield from ((f"{column}={key}", found) for key, found in slices.items())
 
 
-def _dotted_fields(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yields each value of a nested config under a name such as `optimizer.params.momentum`."""
-    for key, value in config.items():
-        if isinstance(value, Mapping):
-            yield from _dotted_fields(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
+def _scalars(result: Mapping[str, Any]) -> dict[str, Any]:
+    scalars = {}
+    for key, value in result.items():
+        if isinstance(value, int | float):
+            scalars[key] = value
+        if key in result.get("intervals", ()):
+            scalars[f"{key}_low"], scalars[f"{key}_high"] = result["intervals"][key]
+    return scalars
+
+
+def _differing_fields(rows: Sequence[_ComparedRow]) -> list[str]:
+    fields = dict.fromkeys(field for row in rows for field in row.config)
+    # Compared as JSON text, so that NaN equals itself.
+    return [f for f in fields if len({json.dumps(row.config.get(f)) for row in rows}) > 1]
+
+
+def _pooled(rows: list[_ComparedRow], over: list[str], by_step: bool) -> list[_ComparedRow]:
+    """Makes one row of the runs whose configs differ only in the fields `over`."""
+    fields = dict.fromkeys(field for row in rows for field in row.config)
+    for field in over:
+        if field not in fields:
+            advice = (
+                choices(field, fields) if fields else "Pass config= to Checkpoint to store one."
+            )
+            raise NotFoundError(f"No run has the config field {field!r}. {advice}")
+    others = [field for field in _differing_fields(rows) if field not in over]
+    groups: dict[str, list[_ComparedRow]] = {}
+    for row in rows:
+        # Nothing is known about a run with no config, so it is pooled with no other.
+        settings = [row.config.get(field) for field in others] if row.config else row.run
+        groups.setdefault(json.dumps([settings, row.slice, row.step if by_step else 0]), []).append(
+            row
+        )
+    if others and len(groups) == len(rows):
+        warn(
+            f"No two runs differ only in {some(over)}: they also differ in {some(others)}. If "
+            "those fields do not matter, list them in over= too."
+        )
+    return [_mean_row(group, others) for group in groups.values()]
+
+
+def _mean_row(group: list[_ComparedRow], fields: list[str]) -> _ComparedRow:
+    present = [row for row in group if row.metrics]
+    metrics: dict[str, Any] = {"runs": len(present)}
+    for key in dict.fromkeys(key for row in present for key in row.metrics):
+        values = [row.metrics.get(key, math.nan) for row in present]
+        with np.errstate(invalid="ignore"):
+            metrics[key] = values[0] if len(set(values)) == 1 else float(np.mean(values))
+            if isinstance(values[0], float):
+                metrics[f"{key}_std"] = float(np.std(values, ddof=1)) if values[1:] else math.nan
+    steps = {row.step for row in present}
+    return _ComparedRow(
+        run=", ".join(str(row.run) for row in present or group),
+        step=steps.pop() if len(steps) == 1 else None,
+        slice=group[0].slice,
+        metrics=metrics,
+        config={field: group[0].config.get(field) for field in fields},
+    )

@@ -1,20 +1,27 @@
-"""Split conformal prediction: sets of classes that hold the true one with a chosen probability."""
+"""Measures split conformal prediction: how often its sets hold the true class, and their size."""
 
 import dataclasses
-import math
-import numbers
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from jaxckpt._errors import CheckpointError, MismatchError, choices, warn
+from jaxckpt._errors import CheckpointError, MismatchError
 from jaxckpt._plain_data import whole_number
 from jaxckpt._tree.dtypes import HostArray
+from jaxckpt.evaluation._metrics.choosing import Columns
 from jaxckpt.evaluation._metrics.groups import ClassGroups, Groups, mean_or_nan
-from jaxckpt.evaluation._metrics.inputs import ClassifierOutputs, Predictions
-
-_METHODS = ("threshold", "aps", "raps")
+from jaxckpt.evaluation._metrics.tables import Predictions
+from jaxckpt.evaluation._statistics.conformal_scores import (
+    ConformalScorer,
+    ScoredChunk,
+    check_alpha,
+    open_classifier,
+    threshold_rank,
+    threshold_score,
+)
+from jaxckpt.evaluation._statistics.result import Result
 
 
 def conformal(
@@ -28,11 +35,14 @@ def conformal(
     seed: int = 0,
     penalty: float = 0.01,
     free_classes: int = 5,
+    columns: Columns | None = None,
+    temperature: float = 1.0,
+    ignore_label: float | None = -100,
 ) -> dict[str, Any]:
     """Calibrates conformal prediction sets on `val`, and measures their coverage on `test`.
 
     Args:
-        val: The calibration examples: a `PredictionReader` or a dict, with `logits` and `labels`.
+        val: The calibration examples: a classifier's predictions, as for `evaluate`.
         test: The examples to measure on, in the same form.
         alpha: The fraction of examples whose set may miss the true class.
         method: How a set is formed. `"threshold"` keeps every class above one probability.
@@ -45,6 +55,9 @@ def conformal(
             whether a set includes its last class.
         penalty: For `"raps"`, what each class beyond the first `free_classes` adds to the score.
         free_classes: For `"raps"`, how many of the most likely classes have no penalty.
+        columns: As for `evaluate`.
+        temperature: As for `evaluate`.
+        ignore_label: As for `evaluate`.
 
     Returns:
         A dict with `coverage`, the fraction of sets that hold the true class; `size`, the mean
@@ -64,36 +77,38 @@ def conformal(
         >>> round(result["coverage"], 1)
         0.9
     """
-    if not (isinstance(alpha, numbers.Real) and 0 < alpha < 1):
-        raise CheckpointError(f"alpha must lie between 0 and 1, not {alpha!r}.")
-    if method not in _METHODS:
-        raise CheckpointError(f"There is no method {method!r}. {choices(method, _METHODS)}")
+    check_alpha(alpha)
+    scorer = ConformalScorer(method, penalty, free_classes)
     if trials is not None and (whole_number(trials) or 0) < 1:
         raise CheckpointError(f"trials must be a positive integer, not {trials!r}.")
-    val_outputs = ClassifierOutputs(val, "The val predictions")
-    test_outputs = ClassifierOutputs(test, "The test predictions")
-    classes, val_rows = val_outputs.classes, val_outputs.rows
-    if classes != test_outputs.classes:
-        raise MismatchError(f"val has {classes} classes, but test has {test_outputs.classes}.")
+    options: dict[str, Any] = {"temperature": temperature, "ignore_label": ignore_label}
+    val_task = open_classifier(val, "The val predictions", columns=columns, **options)
+    test_task = open_classifier(test, "The test predictions", columns=columns, **options)
+    classes = val_task.classes
+    if classes != test_task.classes:
+        raise MismatchError(f"val has {classes} classes, but test has {test_task.classes}.")
     class_groups = ClassGroups.of(groups, classes)
-    rank = _threshold_rank(val_rows, alpha)
+    val_rows, test_rows = (len(task.reader.counted_rows()) for task in (val_task, test_task))
+    rank = threshold_rank(val_rows, alpha)
+
+    rng = np.random.default_rng(seed)
+    val_draws, test_draws = rng.random(val_task.reader.rows), rng.random(test_task.reader.rows)
+
+    def chunks(of_val: bool, of_test: bool) -> Iterable[ScoredChunk]:
+        return itertools.chain(
+            scorer.chunks(val_task, val_draws) if of_val else (),
+            scorer.chunks(test_task, test_draws) if of_test else (),
+        )
 
     # Rows are numbered through `val` and then `test`. With trials, any row may be on either side.
-    both, total = [val_outputs, test_outputs], val_rows + test_outputs.rows
-    rng = np.random.default_rng(seed)
-    scorer = _ConformalScorer(method, penalty * (method == "raps"), free_classes, rng.random(total))
-    calibration_chunks = scorer.chunks(both if trials else [val_outputs])
-    true_scores = np.concatenate([chunk.true_scores() for chunk in calibration_chunks])
-    splits = []
+    is_pooled, total, splits = trials is not None, val_rows + test_rows, []
+    true_scores = np.concatenate([chunk.true_scores() for chunk in chunks(True, is_pooled)])
     for _ in range(trials or 1):
-        is_test = (rng.permutation(total) if trials else np.arange(total)) >= val_rows
-        # With too few val rows, the rank falls on this infinity, and every class is in every set.
-        calibration = np.append(true_scores[~is_test[: len(true_scores)]], np.inf)
-        splits.append(
-            _ValTestSplit(np.partition(calibration, rank - 1)[rank - 1], np.packbits(is_test))
-        )
-    test_chunks = scorer.chunks(both) if trials else scorer.chunks([test_outputs], val_rows)
-    class_sums, size_counts = _measure_sets(test_chunks, splits, classes)
+        is_test = (rng.permutation(total) if is_pooled else np.arange(total)) >= val_rows
+        threshold = threshold_score(true_scores[~is_test[: len(true_scores)]], rank)
+        splits.append(_ValTestSplit(threshold, np.packbits(is_test)))
+    start = 0 if is_pooled else val_rows
+    class_sums, size_counts = _measure_sets(chunks(is_pooled, True), start, splits, classes)
 
     result: dict[str, Any] = {}
     sums_by_prefix = {"": class_sums.sum(0), "class_": class_sums}
@@ -107,29 +122,8 @@ def conformal(
             result[prefix + name] = mean if prefix else float(mean)
             if trials:
                 result[f"{prefix}{name}_std"] = std if prefix else float(std)
-    return result | {"size_shares": size_counts / size_counts.sum()}
-
-
-def _threshold_rank(val_rows: int, alpha: float) -> int:
-    """Returns the rank, from 1, of the calibration score that becomes the threshold."""
-    # Rounded first, so that floating-point error cannot push a whole number up to the next.
-    rank = math.ceil(round((val_rows + 1) * (1 - alpha), 9))
-    if rank > val_rows:
-        needed = math.ceil(round(1 / alpha - 1, 9))
-        warn(f"alpha={alpha} needs {needed} val rows. With {val_rows}, each set holds every class.")
-    return rank
-
-
-@dataclasses.dataclass(frozen=True)
-class _ScoredChunk:
-    """The score of every class, for consecutive rows from the row number `start`."""
-
-    start: int
-    scores: HostArray
-    labels: HostArray
-
-    def true_scores(self) -> HostArray:
-        return self.scores[np.arange(len(self.labels)), self.labels]
+    result["size_shares"] = size_counts / size_counts.sum()
+    return Result(result, f"Conformal sets at alpha={alpha}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,50 +137,15 @@ class _ValTestSplit:
     threshold: float
     test_bits: HostArray
 
-    def is_test(self, chunk: _ScoredChunk) -> HostArray:
-        start, rows = chunk.start, len(chunk.labels)
+    def is_test(self, start: int, rows: int) -> HostArray:
         bits = np.unpackbits(self.test_bits[start // 8 : (start + rows) // 8 + 1])
         return bits[start % 8 :][:rows] > 0
 
 
-@dataclasses.dataclass(frozen=True)
-class _ConformalScorer:
-    """Scores each class of each row. A row's set is the classes at or below a threshold.
-
-    Attributes:
-        draws: A uniform random number for each row, so that every pass gives the same scores.
-    """
-
-    method: str
-    penalty: float
-    free_classes: int
-    draws: HostArray
-
-    def chunks(self, parts: list[ClassifierOutputs], start: int = 0) -> Iterator[_ScoredChunk]:
-        """Yields the scores of all rows of `parts`, whose first row has the number `start`."""
-        for part in parts:
-            for chunk in part.chunks():
-                stop = start + len(chunk.labels)
-                scores = self._scores(chunk.log_probs, self.draws[start:stop])
-                yield _ScoredChunk(start, scores, chunk.labels)
-                start = stop
-
-    def _scores(self, log_probs: HostArray, draws: HostArray) -> HostArray:
-        if self.method == "threshold":
-            return np.negative(log_probs, out=log_probs)
-        order = np.argsort(-log_probs, axis=1, kind="stable")
-        probs = np.exp(np.take_along_axis(log_probs, order, 1))
-        excess_rank = np.maximum(np.arange(1, probs.shape[1] + 1) - self.free_classes, 0)
-        sorted_scores = probs.cumsum(1) - draws[:, None] * probs + self.penalty * excess_rank
-        scores: HostArray = np.empty_like(probs)
-        np.put_along_axis(scores, order, sorted_scores, 1)
-        return scores
-
-
 def _measure_sets(
-    chunks: Iterable[_ScoredChunk], splits: list[_ValTestSplit], classes: int
+    chunks: Iterable[ScoredChunk], start: int, splits: list[_ValTestSplit], classes: int
 ) -> tuple[HostArray, HostArray]:
-    """Forms the set of each test row in each trial.
+    """Forms the set of each test row in each trial. The first row has the number `start`.
 
     Returns:
         For each true class and trial, three sums: the rows, the sets that hold the true class,
@@ -195,12 +154,13 @@ def _measure_sets(
     sums, size_counts = np.zeros((classes, len(splits), 3)), np.zeros(classes + 1)
     for chunk in chunks:
         for trial, split in enumerate(splits):
-            is_test = split.is_test(chunk)
+            is_test = split.is_test(start, len(chunk.labels))
             sets, labels = (chunk.scores <= split.threshold)[is_test], chunk.labels[is_test]
             is_covered, sizes = sets[np.arange(len(labels)), labels], np.count_nonzero(sets, axis=1)
             for index, weights in enumerate((None, is_covered, sizes)):
                 sums[:, trial, index] += np.bincount(labels, weights, classes)
             size_counts += np.bincount(sizes, minlength=classes + 1)
+        start += len(chunk.labels)
     return sums, size_counts
 
 

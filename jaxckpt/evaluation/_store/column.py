@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jaxckpt._formats.csv_cells import printable
+from jaxckpt._display import printable
 from jaxckpt._tree.dtypes import HostArray
 from jaxckpt.evaluation._store.selection import SelectedRows
 

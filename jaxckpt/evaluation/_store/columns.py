@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 import jax.numpy as jnp
 import numpy as np
 
+from jaxckpt._display import printable
 from jaxckpt._errors import CheckpointError, MismatchError, columns
 from jaxckpt._formats.arrow import TEXT, ColumnType, Rows
-from jaxckpt._formats.csv_cells import printable
 from jaxckpt._tree.dtypes import HostArray, dtype_name
 
 Batch: TypeAlias = Mapping[str, Any]

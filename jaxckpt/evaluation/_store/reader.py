@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jaxckpt._display import analysis_library, html_table
+from jaxckpt._display import analysis_library, html_table, printable
 from jaxckpt._errors import CheckpointError, NotFoundError, choices
 from jaxckpt._formats import arrow
-from jaxckpt._formats.csv_cells import printable
 from jaxckpt._plain_data import from_record, whole_number
 from jaxckpt._storage.location import PathLike
 from jaxckpt._tree.dtypes import HostArray

@@ -1,0 +1,72 @@
+"""AUROC and average precision, with how much each row adds to them."""
+
+import functools
+
+import numpy as np
+
+from jaxckpt._tree.dtypes import HostArray
+
+
+class Ranking:
+    """The positive and negative rows at each distinct score, from the highest score down.
+
+    A metric comes with its `changes`: for each row, the metric less its value without that row.
+    """
+
+    def __init__(self, scores: HostArray, is_positive: HostArray) -> None:
+        distinct, self._level = np.unique(-scores, return_inverse=True)
+        self._is_positive = is_positive
+        self._positives = np.bincount(self._level, is_positive, len(distinct))
+        self._negatives = np.bincount(self._level, minlength=len(distinct)) - self._positives
+        self.positives, self.negatives = float(self._positives.sum()), float(self._negatives.sum())
+
+    @functools.cached_property
+    def true_positives(self) -> HostArray:
+        """The positive rows at or above each score."""
+        return self._positives.cumsum()
+
+    @functools.cached_property
+    def false_positives(self) -> HostArray:
+        """The negative rows at or above each score."""
+        return np.asarray(self._negatives.cumsum())
+
+    def auroc(self) -> tuple[float, HostArray]:
+        """Returns the chance that a positive outranks a negative. A tie counts as half."""
+        if not (self.positives and self.negatives):
+            return np.nan, np.zeros(len(self._level))
+        negatives_below = 1 - (self.false_positives - self._negatives / 2) / self.negatives
+        positives_above = (self.true_positives - self._positives / 2) / self.positives
+        value = float(self._positives @ negatives_below / self.positives)
+        return value, self._by_row(
+            (negatives_below - value) / max(self.positives - 1, 1),
+            (positives_above - value) / max(self.negatives - 1, 1),
+        )
+
+    def average_precision(self) -> tuple[float, HostArray]:
+        """Returns the mean of the precision at the score of each positive, or 0 if it has none."""
+        if not self.positives:
+            return 0.0, np.zeros(len(self._level))
+        found, selected = self.true_positives, self.true_positives + self.false_positives
+        terms = self._positives * found / selected
+        value = float(terms.sum() / self.positives)
+        # Removing a row changes only the terms at and below its score.
+        above, one_fewer = terms.cumsum() - terms, np.maximum(selected - 1, 1)
+        without_negative = above + _sum_from_each(self._positives * found / one_fewer)
+        precision = (found - 1) / one_fewer
+        without_positive = above + _sum_from_each(self._positives * precision) - precision
+        return value, self._by_row(
+            value - without_positive / (self.positives - 1) if self.positives > 1 else 0 * terms,
+            value - without_negative / self.positives,
+        )
+
+    def _by_row(self, for_positive: HostArray, for_negative: HostArray) -> HostArray:
+        return np.where(self._is_positive, for_positive[self._level], for_negative[self._level])
+
+
+def _sum_from_each(values: HostArray) -> HostArray:
+    return values[::-1].cumsum()[::-1]
+
+
+def pseudo_values(value: float, changes: HostArray) -> HostArray:
+    """Returns values by row whose mean is `value`, and varies as the metric does."""
+    return np.asarray(value + (len(changes) - 1) * (changes - changes.mean()))

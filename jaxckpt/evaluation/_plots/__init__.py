@@ -1,0 +1,1 @@
+"""Matplotlib plots of a run's history and of its predictions."""
