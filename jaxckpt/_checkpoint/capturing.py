@@ -61,9 +61,8 @@ def capture(group: ProcessGroup, tree: Callable[[], Any], where: str) -> Gathere
         replacements[node] = Branch("dict", stateful.of_each_process(states))
     replaced = {array for node in replacements for array in arrays(node)}
     live = {node: value for node, value in own.live.items() if node not in replaced}
-    return GatheredTree(
-        _substituted(own.root, replacements) if replacements else own.root, live, gathered
-    )
+    root = _substituted(own.root, replacements) if replacements else own.root
+    return GatheredTree(root, live, gathered)
 
 
 def _encoded_states(own: FlattenedTree, where: str) -> dict[str, Any]:
@@ -93,5 +92,4 @@ def _decoded(encoded: Any, values: dict[Array, HostArray]) -> Node:
 def _substituted(node: Node, replacements: dict[Node, Node]) -> Node:
     if node in replacements or not isinstance(node, Branch):
         return replacements.get(node, node)
-    children = {key: _substituted(child, replacements) for key, child in node.children.items()}
-    return dataclasses.replace(node, children=children)
+    return node.map_children(lambda child: _substituted(child, replacements))

@@ -10,7 +10,7 @@ from jaxckpt._checkpoint.history_table import history_html
 from jaxckpt._checkpoint.last_step import LastStepSnapshot
 from jaxckpt._checkpoint.preemption import SignalHandler, jax_reports_preemption, signal_numbers
 from jaxckpt._checkpoint.restoring import RestoreRequest, follow, template_from
-from jaxckpt._checkpoint.saver import Saver, saves_of_run
+from jaxckpt._checkpoint.saver import Saver
 from jaxckpt._checkpoint.schedule import Schedule
 from jaxckpt._errors import CheckpointError
 from jaxckpt._plain_data import is_mapping
@@ -74,7 +74,7 @@ class Checkpoint:
         signals: int | str | Iterable[int | str] = (),
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
-        self._run = Run(locate(path), trusted=trusted)
+        self._run = Run(locate(path), trusted=trusted, keep=keep)
         if backend is not None:
             backend_named(backend)
         if not isinstance(keep, Keep | None):
@@ -88,8 +88,7 @@ class Checkpoint:
         self._uses_maybe_save = every_steps is not None or every_seconds is not None
         self._preempted = False
         self._path = os.path.expanduser(os.fspath(path))
-        self._keep = keep
-        self._saver = Saver(self._run, backend, keep, config, check_finite)
+        self._saver = Saver(self._run, backend, config, check_finite)
         self._state = states.State()
         self._restored: SaveInfo | None = None
         self._last_step = LastStepSnapshot()
@@ -98,7 +97,7 @@ class Checkpoint:
         return f"Checkpoint({self._path!r})"
 
     def _repr_html_(self) -> str:
-        return history_html(self._run, self._keep, repr(self))
+        return history_html(self._run, repr(self))
 
     def __enter__(self) -> Self:
         if not self._signals.is_on:
@@ -286,20 +285,15 @@ class Checkpoint:
             >>> ckpt.restore(1).step
             1
         """
-        return self._restore(
-            which, RestoreRequest.of(self._state, only, dtypes, device, in_place=True)
-        )
+        return self._restore(which, RestoreRequest(self._state, only, dtypes, device))
 
     def _restore(
         self, which: str | int, request: RestoreRequest, *, abandon_later: bool = False
     ) -> states.State:
         self.wait()
         group, run = self._group("a restore"), self._run
-        group.broadcast("restoring", lambda: bool(self._saves()))
-        if isinstance(which, str) and which == "latest":
-            result = run.read_latest(request.read, group)
-        else:
-            result = run.read_chosen(lambda: run.chosen(which, self._keep), request.read, group)
+        group.broadcast("restoring", lambda: bool(run.checked_saves()))
+        result = run.read_chosen(which, request.read, group)
 
         def roll_back() -> None:
             if abandon_later:
@@ -335,7 +329,7 @@ class Checkpoint:
             >>> ckpt.rollback(1).step, jaxckpt.load("run")["step"]
             (1, 1)
         """
-        request = RestoreRequest.of(self._state, None, dtypes, device, in_place=True)
+        request = RestoreRequest(self._state, dtypes=dtypes, device=device)
         return self._restore(which, request, abandon_later=True)
 
     def pin(self, which: str | int) -> None:
@@ -378,12 +372,10 @@ class Checkpoint:
         """
         self._change_save(user_actions.delete, which)
 
-    def _change_save(
-        self, action: Callable[[Run, object, Keep | None], Save], which: object
-    ) -> None:
+    def _change_save(self, action: Callable[[Run, object], Save], which: object) -> None:
         def act() -> None:
-            self._saves()
-            action(self._run, which, self._keep)
+            self._run.checked_saves()
+            action(self._run, which)
 
         self.wait()
         self._group(action.__name__).broadcast(action.__name__, act)
@@ -415,8 +407,8 @@ class Checkpoint:
             >>> [state.step for info, state in jaxckpt.Checkpoint("run").follow(timeout=0)]
             [3]
         """
-        request = RestoreRequest.of(self._state, only, dtypes, device, in_place=False)
-        return follow(self._run, self._saves, request, self._group("following"), timeout, poll)
+        request = RestoreRequest(self._state, only, dtypes, device, in_place=False)
+        return follow(self._run, request, self._group("following"), timeout, poll)
 
     def restore_or_save(self, init: Callable[[], states.State] | None = None) -> states.State:
         """Restores the latest save, or makes the first save if the folder has none.
@@ -452,9 +444,7 @@ class Checkpoint:
                 template = group.run_on_all(
                     "tracing init", lambda: template_from(init, self._state)
                 )
-            return self._restore(
-                "latest", RestoreRequest.of(template, None, "match", None, in_place=True)
-            )
+            return self._restore("latest", RestoreRequest(template))
         if init is not None:
             for name, value in states.fields_of(states.completed(init(), self._state)).items():
                 setattr(self._state, name, value)
@@ -463,7 +453,7 @@ class Checkpoint:
         return self._state
 
     def _can_resume(self) -> bool:
-        if not (saves := self._saves()) and (found := self._run.foreign_content()):
+        if not (saves := self._run.checked_saves()) and (found := self._run.foreign_content()):
             raise CheckpointError(f"{found} To start afresh beside them, call save() too.")
         return bool(saves)
 
@@ -480,11 +470,8 @@ class Checkpoint:
             >>> [info.step for info in ckpt.history()]
             [1, 2]
         """
-        _, summaries = self._run.listing(self._saves(), fresh=True)
+        _, summaries = self._run.listing(self._run.checked_saves(), fresh=True)
         return [summary.info for summary in summaries.values()]
-
-    def _saves(self) -> list[Save]:
-        return saves_of_run(self._run)
 
     @property
     def path(self) -> str:

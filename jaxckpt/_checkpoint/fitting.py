@@ -1,7 +1,6 @@
 """Fits a stored tree, or the fields of a stored state, to the user's template."""
 
-import dataclasses
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -13,15 +12,8 @@ from jaxckpt._models import stateful
 from jaxckpt._models.flattening import flatten_template, places_of_shared
 from jaxckpt._tree.fit import Dtypes, Fitting, unchanged
 from jaxckpt._tree.nodes import NONE, Branch, Constant, Node, Path, is_none, leaves, path_name
+from jaxckpt._tree.placing import Device
 from jaxckpt._tree.selection import Selection, node_at
-
-
-@dataclasses.dataclass(frozen=True)
-class Fitted:
-    """The template's containers around stored leaves, none of which has been read yet."""
-
-    root: Node
-    fitting: Fitting
 
 
 def selection_of(only: str | Collection[str] | None) -> Selection | None:
@@ -39,15 +31,12 @@ def selection_of(only: str | Collection[str] | None) -> Selection | None:
     return Selection(frozenset([*(name.rstrip("/") for name in names), "epoch", "step"]))
 
 
-def fields_in(selection: Selection | None) -> tuple[str, ...]:
-    return tuple(name for name in FIELDS if selection is None or selection.touches((name,)))
-
-
-def fit_tree(source: Source, template: Node, dtypes: Dtypes) -> Fitted:
+def fetch_like(source: Source, template: Node, dtypes: Dtypes, device: Device) -> Callable[[], Any]:
+    """Fits a whole tree to the template, and reads it as `Source.fetch` does."""
     fitting = Fitting(dtypes, source.loose, records="python")
     root = fitting.fit(stateful.own_states(source.root), template)
     fitting.check(source.label, "the template", "Without like=, it loads as it was saved.")
-    return Fitted(root, fitting)
+    return source.fetch(root, fitting, device)
 
 
 def fit_fields(
@@ -57,11 +46,14 @@ def fit_fields(
     selection: Selection | None = None,
     *,
     in_place: bool = False,
-) -> Fitted:
-    """Fits each field of the source to the template's, if that is set. The result is a dict.
+) -> tuple[Node, Fitting]:
+    """Fits each field of the source to the template's, if that is set.
 
     Args:
         in_place: Whether the template's live objects are going to be updated.
+
+    Returns:
+        A dict of the fields, whose leaves have not been read yet, and the fitting that made it.
     """
     root = stateful.own_states(source.root)
     assert isinstance(root, Branch)
@@ -93,7 +85,7 @@ def fit_fields(
     )
     if in_place:
         _check_process_count(source, fitting.stateful)
-    return Fitted(Branch("dict", fields), fitting)
+    return Branch("dict", fields), fitting
 
 
 def _fit_if_set(fitting: Fitting, saved: Node, wanted: Node, path: Path) -> Node:

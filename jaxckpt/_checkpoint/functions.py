@@ -9,7 +9,7 @@ import jax
 from jaxckpt._backends import backend_for_saving
 from jaxckpt._checkpoint.capturing import capture
 from jaxckpt._checkpoint.description import Description
-from jaxckpt._checkpoint.fitting import fit_fields, fit_tree
+from jaxckpt._checkpoint.fitting import fetch_like, fit_fields
 from jaxckpt._checkpoint.state import State
 from jaxckpt._checkpoint.writing import PendingSave
 from jaxckpt._errors import CheckpointError, CorruptError, MismatchError, NotFoundError, lines
@@ -20,8 +20,6 @@ from jaxckpt._models import stateful
 from jaxckpt._models.flattening import flatten_for_saving, flatten_template
 from jaxckpt._processes.group import SINGLE_PROCESS, ProcessGroup
 from jaxckpt._run import background
-from jaxckpt._run.keep import Keep
-from jaxckpt._run.lineage import Lineage
 from jaxckpt._run.opening import existing, with_source
 from jaxckpt._run.retention import Retention
 from jaxckpt._run.run import Run
@@ -72,7 +70,7 @@ def save(path: PathLike, tree: PyTree, *, backend: str | None = None) -> None:
     with jax.transfer_guard("allow"):
         captured = capture(group, lambda: tree, str(root))
         pending = group.run_on_all("saving a tree", prepare)
-    pending.begin(group, lambda folder: Retention(run).prune(Keep(last=1), Lineage(), folder))()
+    pending.begin(group, Retention(run))()
 
 
 def export_safetensors(file: Location, tree: Any) -> None:
@@ -162,18 +160,15 @@ def load(
     def read(source: Source) -> Callable[[], Any]:
         if like is None:
             return source.fetch(stateful.own_states(source.root), Fitting(), device)
-        if source.is_state:
-            fitted = fit_fields(source, _as_state(like, source), dtypes)
-        else:
-            fitted = fit_tree(source, template, dtypes)
-        build = source.fetch(fitted.root, fitted.fitting, device)
-        return (lambda: State(**build())) if source.is_state and isinstance(like, State) else build
+        if not source.is_state:
+            return fetch_like(source, template, dtypes, device)
+        root, fitting = fit_fields(source, _as_state(like, source), dtypes)
+        build = source.fetch(root, fitting, device)
+        return (lambda: State(**build())) if isinstance(like, State) else build
 
-    group = (
-        ProcessGroup.of_all(f"loading {path}")
-        if spans_processes(template, device)
-        else SINGLE_PROCESS
-    )
+    group = SINGLE_PROCESS
+    if spans_processes(template, device):
+        group = ProcessGroup.of_all(f"loading {path}")
     return with_source(path, read, ReadOptions(trusted), group=group)()
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxckpt._errors import choices, warn
 from jaxckpt._run.keep import Keep, respellings
-from jaxckpt._run.saves import FourFiles, ManagerStep, Save, SaveMetadata
+from jaxckpt._run.saves import FourFiles, ManagerStep, Save, Summaries
 from jaxckpt._storage.commit import Commit
 from jaxckpt._storage.location import Location
 
@@ -38,8 +38,8 @@ class MisuseWarnings:
         self._last, self._own_folder = self._checked, folder
 
     def check_repeat(self, number: int, arrays: Iterable[Any]) -> None:
-        # NumPy's scalars take no weak reference.
         """Warns if the very same array objects are saved under the same number twice in a row."""
+        # NumPy's scalars take no weak reference.
         now = [array for array in arrays if not isinstance(array, np.generic)]
         self._checked = number, [weakref.ref(array) for array in now]
         if self._last is None or self._last[0] != number:
@@ -51,7 +51,7 @@ class MisuseWarnings:
                 "If the loop rebinds `state`, pass it: ckpt.save(state)."
             )
 
-    def check_other_writers(self, saves: Mapping[Save, SaveMetadata]) -> None:
+    def check_other_writers(self, saves: Summaries) -> None:
         """Warns if another job or another program wrote the latest save."""
         if not saves:
             return
@@ -85,9 +85,7 @@ class MisuseWarnings:
             return False
         return latest.commit != own and latest.commit.order >= own.order
 
-    def check_metric(
-        self, keep: Keep, metrics: Mapping[str, Any], saves: Mapping[Save, SaveMetadata]
-    ) -> None:
+    def check_metric(self, keep: Keep, metrics: Mapping[str, Any], saves: Summaries) -> None:
         if not keep.best or not metrics or keep.metric in metrics or self._warned_of_metric:
             return
         is_known = any(keep.metric in summary.info.metrics for summary in saves.values())

@@ -1,6 +1,6 @@
 """Catches preemption signals, and holds them until the training loop can make a last save."""
 
-import dataclasses
+import contextlib
 import itertools
 import os
 import signal
@@ -37,9 +37,8 @@ def jax_reports_preemption() -> bool:
 def signal_numbers(signals: Any) -> tuple[int, ...]:
     """Returns SIGTERM and the given signal or signals, each a number or a name."""
     numbers = [signal.SIGTERM]
-    for one in (
-        signals if isinstance(signals, Iterable) and not isinstance(signals, str) else [signals]
-    ):
+    is_several = isinstance(signals, Iterable) and not isinstance(signals, str)
+    for one in signals if is_several else [signals]:
         name = f"SIG{one.upper().removeprefix('SIG')}" if isinstance(one, str) else None
         if name and processes.is_signal_of_other_systems(name):
             continue
@@ -55,23 +54,6 @@ def signal_numbers(signals: Any) -> tuple[int, ...]:
     return tuple(dict.fromkeys(numbers))
 
 
-@dataclasses.dataclass(frozen=True)
-class _EarlierHandler:
-    """A signal's earlier handler. JAX and absl set theirs in C, where Python cannot see them."""
-
-    number: int
-    in_python: Any
-    in_c: Any
-
-    @staticmethod
-    def of(number: int) -> "_EarlierHandler":
-        return _EarlierHandler(number, signal.getsignal(number), processes.c_signal_handler(number))
-
-    def put_back(self) -> None:
-        signal.signal(self.number, signal.SIG_DFL if self.in_python is None else self.in_python)
-        processes.set_c_signal_handler(self.number, self.in_c)
-
-
 class SignalHandler:
     """Catches the signals from `start` to `stop`.
 
@@ -83,7 +65,7 @@ class SignalHandler:
 
     def __init__(self, numbers: tuple[int, ...]) -> None:
         self._numbers = numbers
-        self._earlier: list[_EarlierHandler] = []
+        self._installation = contextlib.ExitStack()
         self._depth, self._pid = 0, os.getpid()
         self._must_forward = False
         self.caught: int | None = None
@@ -102,7 +84,7 @@ class SignalHandler:
     def stop(self) -> None:
         self._depth -= 1
         if self._depth == 0:
-            self._uninstall()
+            self._installation.close()
             number, self.caught = self.caught, None
             if number is not None and self._must_forward:
                 signal.raise_signal(number)
@@ -115,35 +97,32 @@ class SignalHandler:
 
     def forward(self) -> None:
         """Lets the earlier handler have the signal now, which may end the process."""
-        if (
-            self._earlier
-            and self._must_forward
-            and threading.current_thread() is threading.main_thread()
-        ):
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        if self in _active and self._must_forward and is_main_thread:
             assert self.caught is not None
             self._must_forward = False
-            self._uninstall()
+            self._installation.close()
             try:
                 signal.raise_signal(self.caught)
             finally:
                 self._install()
 
     def _install(self) -> None:
+        """Sets the handlers. Closing `_installation` puts the earlier ones back."""
+        on_close = self._installation.callback
         _active.append(self)
+        on_close(_active.remove, self)
         for number in self._numbers:
-            self._earlier.append(_EarlierHandler.of(number))
+            # JAX and absl set their handlers in C, where Python cannot see them.
+            on_close(processes.set_c_signal_handler, number, processes.c_signal_handler(number))
+            earlier = signal.getsignal(number)
+            on_close(signal.signal, number, signal.SIG_DFL if earlier is None else earlier)
             signal.signal(number, self._catch)
-
-    def _uninstall(self) -> None:
-        while self._earlier:
-            self._earlier.pop().put_back()
-        if self in _active:
-            _active.remove(self)
 
     def _catch(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() != self._pid:
             # A forked worker has no training loop, and its parent expects the signal to end it.
-            self._uninstall()
+            self._installation.close()
             signal.raise_signal(number)
             return
         for handler in _active:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from jaxckpt._checkpoint import state as states
-from jaxckpt._checkpoint.fitting import fields_in, fit_fields, selection_of
+from jaxckpt._checkpoint.fitting import fit_fields, selection_of
 from jaxckpt._checkpoint.unread import UnreadParts
 from jaxckpt._errors import CheckpointError, CorruptError, warn
 from jaxckpt._formats.source import FIELDS
@@ -15,14 +15,12 @@ from jaxckpt._models.abstract import abstract_result
 from jaxckpt._models.building import Builder
 from jaxckpt._processes.group import ProcessGroup
 from jaxckpt._run.info import SaveInfo
-from jaxckpt._run.lineage import Lineage
+from jaxckpt._run.progress import ParentSave
 from jaxckpt._run.run import Run
 from jaxckpt._run.saves import Save
-from jaxckpt._storage.commit import Commit
 from jaxckpt._tree.fit import Dtypes, check_dtypes
-from jaxckpt._tree.nodes import Node, Path, leaves
+from jaxckpt._tree.nodes import leaves
 from jaxckpt._tree.placing import Device, check_device
-from jaxckpt._tree.selection import Selection
 
 _LOG = logging.getLogger("jaxckpt")
 
@@ -32,13 +30,13 @@ class Restored:
     """The data that was read from a save, before any of it is put into the user's state.
 
     Attributes:
+        parent: What the next save needs to know of this one.
         values: Builds the fields that were read. It changes no live object.
         builder: Holds the pending changes to live objects.
     """
 
     info: SaveInfo
-    commit: Commit | None
-    lineage: Lineage
+    parent: ParentSave
     unread: UnreadParts
     values: Callable[[], dict[str, Any]]
     builder: Builder
@@ -62,52 +60,40 @@ class Restored:
             raise
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class RestoreRequest:
-    """The arguments of a restore, checked."""
+    """The arguments of a restore, checked.
+
+    Attributes:
+        in_place: Whether the template's live objects are going to be updated.
+    """
 
     template: states.State
-    selection: Selection | None
-    dtypes: Dtypes
-    device: Device
-    in_place: bool
+    only: Collection[str] | None = None
+    dtypes: Dtypes = "match"
+    device: Device = None
+    in_place: bool = True
 
-    @staticmethod
-    def of(
-        template: states.State,
-        only: Collection[str] | None,
-        dtypes: Dtypes,
-        device: Device,
-        *,
-        in_place: bool,
-    ) -> "RestoreRequest":
-        check_dtypes(dtypes)
-        check_device(device)
-        return RestoreRequest(template, selection_of(only), dtypes, device, in_place)
+    def __post_init__(self) -> None:
+        check_dtypes(self.dtypes)
+        check_device(self.device)
+        self._selection = selection_of(self.only)
 
     def read(self, save: Save) -> Restored:
-        fields = fields_in(self.selection)
+        selection = self._selection
+        fields = tuple(name for name in FIELDS if selection is None or selection.touches((name,)))
         summary, source = save.summary(), save.source(fields)
-        fitted = fit_fields(
-            source, self.template, self.dtypes, self.selection, in_place=self.in_place
+        root, fitting = fit_fields(
+            source, self.template, self.dtypes, selection, in_place=self.in_place
         )
-        unread = UnreadParts(
-            summary.info.path,
-            set() if fields == FIELDS else save.filled_fields() - set(fields),
-            _unread_leaves(source.root, fields, fitted.fitting.selection),
-        )
-        builder = Builder(source.label, fitted.fitting.shared)
-        values = source.fetch(fitted.root, fitted.fitting, self.device, builder)
-        return Restored(summary.info, save.commit, summary.lineage, unread, values, builder)
-
-
-def _unread_leaves(
-    stored: Node, fields: Collection[str], selection: Selection | None
-) -> dict[str, dict[Path, Path]]:
-    found: dict[str, dict[Path, Path]] = {field: {} for field in fields}
-    for part, node in selection.left_out(stored) if selection else ():
-        found[str(part[0])].update((leaf, part) for leaf, _ in leaves(node, part))
-    return found
+        unread = UnreadParts(summary.info.path, leaves={field: {} for field in fields})
+        if fields != FIELDS:
+            unread.fields = save.filled_fields() - set(fields)
+        for part, node in fitting.selection.left_out(source.root) if fitting.selection else ():
+            unread.leaves[str(part[0])].update((leaf, part) for leaf, _ in leaves(node, part))
+        builder = Builder(source.label, fitting.shared)
+        values = source.fetch(root, fitting, self.device, builder)
+        return Restored(summary.info, ParentSave.of(save, summary), unread, values, builder)
 
 
 def template_from(init: Callable[[], states.State], rest: states.State) -> states.State:
@@ -128,19 +114,14 @@ def template_from(init: Callable[[], states.State], rest: states.State) -> state
 
 
 def follow(
-    run: Run,
-    saves: Callable[[], list[Save]],
-    request: RestoreRequest,
-    group: ProcessGroup,
-    timeout: float | None,
-    poll: float,
+    run: Run, request: RestoreRequest, group: ProcessGroup, timeout: float | None, poll: float
 ) -> Iterator[tuple[SaveInfo, states.State]]:
     for name, seconds in {"timeout": timeout or 0, "poll": poll}.items():
         if not isinstance(seconds, int | float) or not seconds >= 0:
             raise CheckpointError(f"{name} must be a number of seconds, not {seconds!r}.")
 
     def current() -> list[Save]:
-        return [save for save in saves() if not save.abandoned]
+        return [save for save in run.checked_saves() if not save.abandoned]
 
     # The saves that come between this call and the first `next` are new ones.
     seen = set(group.run_on_all("following", lambda: current()[:-1] if group.is_primary else []))

@@ -20,7 +20,6 @@ from jaxckpt._run.keep import Keep, metrics_record
 from jaxckpt._run.progress import ParentSave, Progress, next_lineage
 from jaxckpt._run.retention import Retention
 from jaxckpt._run.run import Run, not_abandoned, stored_keep
-from jaxckpt._run.saves import Save
 from jaxckpt._storage.commit import Commit
 from jaxckpt._tree import finite
 from jaxckpt._tree.nodes import Branch
@@ -29,12 +28,9 @@ from jaxckpt._tree.nodes import Branch
 class Saver:
     """The saving half of a `Checkpoint`, whose arguments it takes."""
 
-    def __init__(
-        self, run: Run, backend: str | None, keep: Keep | None, config: Any, check_finite: bool
-    ) -> None:
+    def __init__(self, run: Run, backend: str | None, config: Any, check_finite: bool) -> None:
         self._run = run
         self._backend = backend
-        self._keep = keep
         self._config = config
         self._check_finite = check_finite
         self._retention = Retention(run)
@@ -48,7 +44,7 @@ class Saver:
         return backend_for_saving(self._backend, self._run.root, group.size)
 
     def note_restore(self, restored: Restored) -> None:
-        self._parent = ParentSave.of(restored.commit, restored.info, restored.lineage)
+        self._parent = restored.parent
         self._unread.update(restored.unread)
         self._warnings.restored()
 
@@ -79,16 +75,14 @@ class Saver:
                 lambda: self._pending(group, backend, state, captured, metrics, copy=not wait),
             )
             report = resume_probe.watch_save(
-                self._run.root, pending.number, cause, lambda: _script_variables(state)
+                self._run.root, pending.progress.number, cause, lambda: _script_variables(state)
             )
-        keep, lineage = pending.keep or Keep(), pending.lineage
-        progress = Progress(pending.unit, pending.number, pending.epoch)
-        write = pending.begin(group, lambda folder: self._retention.prune(keep, lineage, folder))
+        write = pending.begin(group, self._retention)
         self._unread = UnreadParts()
 
         def finish() -> None:
             folder = write()
-            self._parent = ParentSave(Commit.at(folder), progress, lineage)
+            self._parent = ParentSave(Commit.at(folder), pending.progress, pending.lineage)
             self._warnings.committed(folder)
             report()
 
@@ -97,7 +91,7 @@ class Saver:
         else:
             self._job = background.BackgroundSave(self._run.root, finish)
             self._job.start()
-        return progress.number
+        return pending.progress.number
 
     def _pending(
         self,
@@ -115,10 +109,10 @@ class Saver:
         self._unread.check(root, state, tree)
         unit, number = states.number_of(state)
         # Only process 0 commits and applies retention, so the others need not list the run.
-        earlier = self._run.summaries(saves_of_run(self._run)) if group.is_primary else {}
-        keep = self._keep or stored_keep(earlier) or Keep()
+        earlier = self._run.summaries(self._run.checked_saves()) if group.is_primary else {}
+        keep = self._run.keep or stored_keep(earlier) or Keep()
         record, config = metrics_record(metrics, keep), to_record(self._config)
-        epoch = to_record(state.epoch)
+        now = Progress(unit, number, to_record(state.epoch))
         data = captured.values(copy=copy)
         if self._check_finite and (bad := finite.non_finite(tree, data)):
             raise CheckpointError(
@@ -129,22 +123,10 @@ class Saver:
             self._warnings.check_repeat(number, captured.live.values())
             self._warnings.check_metric(keep, record, earlier)
             self._warnings.check_other_writers(not_abandoned(earlier))
-        return PendingSave(
-            root,
-            backend,
-            {str(name): node for name, node in tree.children.items()},
-            data,
-            unit,
-            number,
-            epoch=epoch,
-            metrics=record,
-            config=config,
-            keep=keep,
-            lineage=next_lineage(
-                self._run, earlier, self._parent, Progress(unit, number, epoch), keep
-            ),
-            known=frozenset(save.name for save in earlier),
-        )
+        items = {str(name): node for name, node in tree.children.items()}
+        lineage = next_lineage(self._run, earlier, self._parent, now, keep)
+        known = frozenset(save.name for save in earlier)
+        return PendingSave(root, backend, items, data, now, record, config, keep, lineage, known)
 
 
 def _script_variables(state: states.State) -> object:
@@ -152,21 +134,3 @@ def _script_variables(state: states.State) -> object:
     from jaxckpt._checkpoint.script_variables import script_variables
 
     return script_variables(state)
-
-
-def saves_of_run(run: Run) -> list[Save]:
-    """Lists a run's saves after waiting for background saves. Raises if the folder is no run."""
-    root = run.root
-    background.join_saves_at(root)
-    if root.is_file():
-        raise CheckpointError(
-            f"{root} is a file, and a Checkpoint needs a folder. "
-            "To read one file, use jaxckpt.load."
-        )
-    saves = run.saves()
-    if saves and saves[-1].is_single_tree():
-        raise CheckpointError(
-            f"{root} holds one tree from jaxckpt.save, not a run. "
-            "Read it with jaxckpt.load, or use another folder."
-        )
-    return saves

@@ -17,7 +17,9 @@ from jaxckpt._errors import CheckpointError, CorruptError
 from jaxckpt._processes.agreement import check_same_state
 from jaxckpt._processes.group import ProcessGroup
 from jaxckpt._run.keep import Keep
-from jaxckpt._run.lineage import Lineage
+from jaxckpt._run.progress import Progress
+from jaxckpt._run.retention import Retention
+from jaxckpt._run.saves import Lineage
 from jaxckpt._storage import commit, manifest
 from jaxckpt._storage.commit import Commit
 from jaxckpt._storage.drafts import Draft
@@ -28,6 +30,7 @@ from jaxckpt._tree.nodes import Node
 from jaxckpt._tree.shards import HostValues
 
 _LOG = logging.getLogger("jaxckpt")
+_SINGLE_TREE = Progress("tree", 0, None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +40,7 @@ class PendingSave:
     Attributes:
         items: The trees to store, by name: the fields of a state, or the one `tree`.
         data: This process's values of their arrays.
+        keep: None for a single tree, which replaces the save before it.
         known: The folder names of the saves that existed when `lineage` was worked out.
     """
 
@@ -44,28 +48,24 @@ class PendingSave:
     backend: str
     items: Mapping[str, Node]
     data: HostValues
-    unit: str = "tree"
-    number: int = 0
-    epoch: Any = None
+    progress: Progress = _SINGLE_TREE
     metrics: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     config: Any = None
     keep: Keep | None = None
     lineage: Lineage = dataclasses.field(default_factory=Lineage)
     known: frozenset[str] = frozenset()
 
-    def begin(
-        self, group: ProcessGroup, prune: Callable[[Location], None]
-    ) -> Callable[[], Location]:
+    def begin(self, group: ProcessGroup, retention: Retention) -> Callable[[], Location]:
         """Returns a function that writes the save and returns its folder. Any thread may call it.
 
         Args:
-            prune: Called in process 0 with the new folder, once the save is durable.
+            retention: Deletes the expired saves, in process 0, once the save is durable.
         """
         if group.size == 1:
-            return lambda: _SaveWriter.open(self, group).run(prune)
+            return lambda: _SaveWriter(self, group, retention).run()
         # These two use JAX's collectives, which would clash with training's in another thread.
         check_same_state(group, self.root, self.items, self.data)
-        return functools.partial(_SaveWriter.open(self, group).run, prune)
+        return _SaveWriter(self, group, retention).run
 
     def has_finite_params(self) -> bool | None:
         """Whether this process's parts of `params` are finite. None for a single tree."""
@@ -79,9 +79,9 @@ class PendingSave:
         """Returns the manifest's summary, given each process's `has_finite_params`."""
         return {
             "backend": self.backend,
-            "unit": self.unit,
-            "number": self.number,
-            "epoch": self.epoch,
+            "unit": self.progress.unit,
+            "number": self.progress.number,
+            "epoch": self.progress.epoch,
             "time": time.time(),
             "nbytes": self.nbytes,
             "metrics": self.metrics,
@@ -89,7 +89,7 @@ class PendingSave:
             "keep": self.keep and dataclasses.asdict(self.keep),
             "processes": len(is_finite),
             "finite": None if None in is_finite else all(is_finite),
-            **self._lineage_now(folder).to_record(),
+            **dataclasses.asdict(self._lineage_now(folder)),
         }
 
     def _lineage_now(self, folder: Location) -> Lineage:
@@ -109,9 +109,8 @@ class _WrittenPart:
     is_finite: bool | None
 
 
-@dataclasses.dataclass(frozen=True)
 class _SaveWriter:
-    """One process's side of a save whose folder exists.
+    """One process's side of a save. The constructor has process 0 make the save's folder.
 
     It may run in the background, where only barriers are safe. So several processes report their
     parts in files, and learn from the manifest that process 0 has committed them.
@@ -120,26 +119,22 @@ class _SaveWriter:
         draft: The uncommitted folder. Only process 0 has it.
     """
 
-    save: PendingSave
-    group: ProcessGroup
-    folder: Location
-    draft: Draft | None
+    def __init__(self, save: PendingSave, group: ProcessGroup, retention: Retention) -> None:
+        self.save = save
+        self.group = group
+        self.retention = retention
+        self.draft: Draft | None = None
+        self.folder: Location = save.root / group.broadcast("naming a save", self._begin_draft)
 
-    @staticmethod
-    def open(save: PendingSave, group: ProcessGroup) -> "_SaveWriter":
-        drafts = []
+    def _begin_draft(self) -> str:
+        root, progress = self.save.root, self.save.progress
+        commit.sweep(root)
+        self.draft = Draft.begin(root, progress.unit, progress.number, resumable=False)
+        return self.draft.commit.folder.name
 
-        def begin_draft() -> str:
-            commit.sweep(save.root)
-            drafts.append(Draft.begin(save.root, save.unit, save.number, resumable=False))
-            return drafts[0].commit.folder.name
-
-        folder = save.root / group.broadcast("naming a save", begin_draft)
-        return _SaveWriter(save, group, folder, drafts[0] if drafts else None)
-
-    def run(self, prune: Callable[[Location], None]) -> Location:
+    def run(self) -> Location:
         try:
-            failure = self._write_and_commit(prune)
+            failure = self._write_and_commit()
         except BaseException:
             # After a Ctrl-C or a timeout, other processes may still be writing into the folder.
             if self.draft is not None and self.group.size > 1:
@@ -158,7 +153,7 @@ class _SaveWriter:
             )
         return self.folder
 
-    def _write_and_commit(self, prune: Callable[[Location], None]) -> Exception | None:
+    def _write_and_commit(self) -> Exception | None:
         """Returns a failure instead of raising it, since every process must reach both barriers."""
         started, failure = time.monotonic(), None
         try:
@@ -171,7 +166,7 @@ class _SaveWriter:
                 self._commit(self.draft, own)
                 megabytes, seconds = self.save.nbytes / 2**20, time.monotonic() - started
                 _LOG.info("Saved %.1f MiB to %s in %.2f s", megabytes, self.folder, seconds)
-                prune(self.folder)
+                self.retention.prune(self.save.keep or Keep(last=1), self.save.lineage, self.folder)
             except Exception as error:
                 return error
         return failure

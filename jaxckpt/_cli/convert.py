@@ -71,15 +71,15 @@ def _check_flags(values: flags.FlagValues) -> None:
 
 
 def _convert(path: str, target: Any, values: flags.FlagValues) -> Conversion:
-    module = values.torch_model and fill_module(
-        _import_object(values.torch_model), path, values.key
-    )
+    source, key = path, values.key
+    if values.torch_model:
+        source, key = fill_module(_import_object(values.torch_model), path, key), None
     return from_torch(
-        module if values.torch_model else path,
+        source,
         target,
         **_model_inputs(values),
         torch_sample=_read_sample(values.torch_sample),
-        key=None if values.torch_model else values.key,
+        key=key,
         rename=_pairs(values, "rename"),
         skip=values.skip,
         layouts=dict(_pairs(values, "layouts")),

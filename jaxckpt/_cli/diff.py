@@ -47,9 +47,8 @@ def _aligned(first: Node, second: Node) -> tuple[list[Mismatch], list[tuple[Path
     """Returns the structural differences of two trees, and their pairs of leaves by path."""
     fitting, theirs = Fitting(loose=True), dict(leaves(second))
     ours = leaves(fitting.fit(first, second))
-    return fitting.differences, [
-        (path, leaf, theirs[path]) for path, leaf in ours if path in theirs
-    ]
+    pairs = [(path, leaf, theirs[path]) for path, leaf in ours if path in theirs]
+    return fitting.differences, pairs
 
 
 def _row(path: Path, difference: str, first: Node | None, second: Node | None) -> dict[str, Any]:
@@ -91,10 +90,8 @@ def _change(
             if exact:
                 wide = object if 8 in (u.itemsize, v.itemsize) else np.int64
                 u, v = u.astype(wide), v.astype(wide)
-            changed, largest = (
-                changed + u.size,
-                float(np.maximum(largest, float(np.abs(u - v).max()))),
-            )
+            changed += u.size
+            largest = float(np.maximum(largest, float(np.abs(u - v).max())))
     return {"changed": changed, "max_abs": largest} if changed else None
 
 

@@ -2,7 +2,6 @@
 
 from absl import flags
 
-from jaxckpt._checkpoint.saver import saves_of_run
 from jaxckpt._cli.output import busy_bar, print_json, print_line
 from jaxckpt._cli.reading import parse_step
 from jaxckpt._errors import count
@@ -42,7 +41,7 @@ def roll_back(values: flags.FlagValues, path: str, step: str) -> int:
 def _run_and_step(values: flags.FlagValues, path: str, step: str) -> tuple[Run, str | int]:
     which = parse_step(step, "STEP")
     run = Run(existing(path), trusted=values.trusted)
-    saves_of_run(run)  # Raises if the path holds a file or a single tree.
+    run.checked_saves()  # Raises if the path holds a file or a single tree.
     return run, which
 
 

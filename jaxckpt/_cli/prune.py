@@ -9,11 +9,10 @@ from jaxckpt._display import size_text
 from jaxckpt._errors import CheckpointError, count
 from jaxckpt._processes.group import SINGLE_PROCESS
 from jaxckpt._run.keep import Keep, ranked
-from jaxckpt._run.lineage import Lineage
 from jaxckpt._run.opening import existing
 from jaxckpt._run.retention import Retention, delete_if_sound
 from jaxckpt._run.run import Run, not_abandoned, of_another_run, stored_keep
-from jaxckpt._run.saves import Save, SaveMetadata
+from jaxckpt._run.saves import Lineage, Save, Summaries
 from jaxckpt._storage import commit
 
 
@@ -51,7 +50,7 @@ def run(values: flags.FlagValues, path: str) -> int:
     return 0
 
 
-def _expired(found: Run, summaries: dict[Save, SaveMetadata], keep: Keep) -> list[Save]:
+def _expired(found: Run, summaries: Summaries, keep: Keep) -> list[Save]:
     """Returns the saves to delete.
 
     Saves that were copied in from another run are kept, until the run's next save has recorded

@@ -29,9 +29,7 @@ def with_chosen_source(path: str, values: flags.FlagValues, read: Callable[[Sour
     run = Run(existing(path), trusted=values.trusted)
     if not run.saves():
         raise CheckpointError(f"--step selects a save of a run, but {run.root} is not a run.")
-    return run.read_chosen(
-        lambda: run.chosen(which), lambda save: read(save.source()), SINGLE_PROCESS
-    )
+    return run.read_chosen(which, lambda save: read(save.source()), SINGLE_PROCESS)
 
 
 def parse_step(text: str, argument: str) -> str | int:

@@ -84,7 +84,10 @@ class ProcessGroup:
         self.barrier(str(next(_barrier_numbers)))
         reports = self._gathered(report)
         if len(steps := {report["step"] for report in reports}) > 1:
-            raise self._out_of_step(steps)
+            raise CheckpointError(
+                f"The processes are out of step in {self.task}: {' against '.join(sorted(steps))}. "
+                "Every process must make the same calls, in the same order."
+            )
         if failed := [(i, r["error"]) for i, r in enumerate(reports) if "error" in r]:
             # All must raise the same kind of error. Damage comes last, since a caller
             # would answer it by falling back to an older save.
@@ -129,12 +132,6 @@ class ProcessGroup:
             f"Process {self.index} gave up on {self.task}: another process has died, or did not "
             f"come within timeout={self.timeout:g} seconds. Every process must make this call. "
             f"JAX says: {str(error).splitlines()[0]}"
-        )
-
-    def _out_of_step(self, steps: set[str]) -> CheckpointError:
-        return CheckpointError(
-            f"The processes are out of step in {self.task}: {' against '.join(sorted(steps))}. "
-            "Every process must make the same calls, in the same order."
         )
 
 

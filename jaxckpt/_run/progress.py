@@ -2,14 +2,11 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping
 
 from jaxckpt._errors import count, warn
-from jaxckpt._run.info import SaveInfo
 from jaxckpt._run.keep import Keep, ranked
-from jaxckpt._run.lineage import Lineage
 from jaxckpt._run.run import Run, not_abandoned, of_another_run
-from jaxckpt._run.saves import Save, SaveMetadata
+from jaxckpt._run.saves import Lineage, Save, SaveMetadata, Summaries
 from jaxckpt._storage.commit import Commit
 
 _LOG = logging.getLogger("jaxckpt")
@@ -23,10 +20,11 @@ class Progress:
     """How far training has got.
 
     Attributes:
-        unit: What `number` counts: `step`, `epoch` or `save`. None for another program's save.
+        unit: What `number` counts: `step`, `epoch`, `save` for neither, or `tree` outside a run.
+            Empty for another program's save.
     """
 
-    unit: str | None
+    unit: str
     number: int
     epoch: object
 
@@ -46,18 +44,14 @@ class ParentSave:
     lineage: Lineage
 
     @staticmethod
-    def of(commit: Commit | None, info: SaveInfo, lineage: Lineage) -> "ParentSave":
-        return ParentSave(
-            commit, Progress(commit.unit if commit else None, info.step, info.epoch), lineage
-        )
+    def of(save: Save, summary: SaveMetadata) -> "ParentSave":
+        unit = save.commit.unit if save.commit else ""
+        progress = Progress(unit, summary.info.step, summary.info.epoch)
+        return ParentSave(save.commit, progress, summary.lineage)
 
 
 def next_lineage(
-    run: Run,
-    saves: Mapping[Save, SaveMetadata],
-    parent: ParentSave | None,
-    now: Progress,
-    keep: Keep,
+    run: Run, saves: Summaries, parent: ParentSave | None, now: Progress, keep: Keep
 ) -> Lineage:
     """Returns the lineage of a new save. Warns if that save does not continue the run."""
     current = not_abandoned(saves)
@@ -69,7 +63,7 @@ def next_lineage(
         protected.update(save.name for save in others)
         if parent is None or parent.commit not in [save.commit for save in others]:
             run.report_other_run(latest, others)
-    start = parent or ParentSave.of(latest.commit, summary.info, summary.lineage)
+    start = parent or ParentSave.of(latest, summary)
     bypassed, twins = set(start.lineage.bypassed or ()), set(summary.lineage.twins)
     if current and _starts_again(now, start.progress, is_restored=parent is not None):
         _warn_of_restart(run, current, start.progress, now, is_restored=parent is not None)
@@ -97,16 +91,11 @@ def _starts_again(now: Progress, before: Progress, *, is_restored: bool) -> bool
     if is_restored:
         # A restored job may restart its epoch count for a second stage of training.
         return now.number < before.number and now.is_behind(before)
-    return now.is_behind(before) or before.unit not in (None, now.unit)
+    return now.is_behind(before) or before.unit not in ("", now.unit)
 
 
 def _warn_of_restart(
-    run: Run,
-    saves: Mapping[Save, SaveMetadata],
-    before: Progress,
-    now: Progress,
-    *,
-    is_restored: bool,
+    run: Run, saves: Summaries, before: Progress, now: Progress, *, is_restored: bool
 ) -> None:
     is_clear = now.number < before.number
     epoch = "" if is_clear or before.epoch is None else f", in epoch {before.epoch}"
@@ -123,7 +112,7 @@ def _warn_of_restart(
     )
 
 
-def _keeps_duplicate(saves: Mapping[Save, SaveMetadata], latest: Save) -> bool:
+def _keeps_duplicate(saves: Summaries, latest: Save) -> bool:
     """Returns whether to keep the latest save when a job reuses its number without a restore.
 
     Either way, the user is told.
@@ -146,9 +135,7 @@ def _keeps_duplicate(saves: Mapping[Save, SaveMetadata], latest: Save) -> bool:
     return True
 
 
-def _earlier_policies(
-    saves: Mapping[Save, SaveMetadata], latest: SaveMetadata, keep: Keep
-) -> tuple[Keep, ...]:
+def _earlier_policies(saves: Summaries, latest: SaveMetadata, keep: Keep) -> tuple[Keep, ...]:
     """Returns the earlier policies that can rank a save which lacks the present metric."""
     known = [*latest.lineage.earlier_policies, latest.keep]
     policies = {p.metric: p for p in known if p and p.best and p.metric != keep.metric}

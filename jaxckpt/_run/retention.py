@@ -1,13 +1,11 @@
 """Carries out a `Keep` policy on a run's folder."""
 
 import logging
-from collections.abc import Mapping
 
 from jaxckpt._errors import CheckpointError, CorruptError
 from jaxckpt._run.keep import Keep, RetentionCandidate, expired, fallbacks
-from jaxckpt._run.lineage import Lineage
 from jaxckpt._run.run import Run
-from jaxckpt._run.saves import Save, SaveMetadata
+from jaxckpt._run.saves import Lineage, Save, Summaries
 from jaxckpt._storage import checksums, commit
 from jaxckpt._storage.location import ABSENT, Location
 from jaxckpt._storage.manifest import Manifest
@@ -26,9 +24,7 @@ class Retention:
         self._verified: dict[str, object] = {}
         """The sizes and times of the files of each save that this process wrote or verified."""
 
-    def expired(
-        self, summaries: Mapping[Save, SaveMetadata], keep: Keep, lineage: Lineage
-    ) -> list[Save]:
+    def expired(self, summaries: Summaries, keep: Keep, lineage: Lineage) -> list[Save]:
         """Returns the saves that nothing protects, oldest first.
 
         Args:
@@ -42,9 +38,7 @@ class Retention:
             if save.folder.path in paths or (save.abandoned and not save.pinned)
         ]
 
-    def _candidates(
-        self, summaries: Mapping[Save, SaveMetadata], lineage: Lineage
-    ) -> list[RetentionCandidate]:
+    def _candidates(self, summaries: Summaries, lineage: Lineage) -> list[RetentionCandidate]:
         protected, bypassed = set(lineage.protected), set(lineage.bypassed or ())
         damaged, twins = self._run.damaged.union(lineage.damaged), set(lineage.twins)
         return [
@@ -75,9 +69,7 @@ class Retention:
         busy = commit.in_use(self._run.root) if saves else ()
         return [save for save in saves if save.folder not in busy]
 
-    def _finds_damage(
-        self, summaries: Mapping[Save, SaveMetadata], keep: Keep, lineage: Lineage
-    ) -> bool:
+    def _finds_damage(self, summaries: Summaries, keep: Keep, lineage: Lineage) -> bool:
         """Verifies the best saves and the last finite one, and returns whether one is damaged.
 
         Other saves are about to be deleted on the assumption that these are sound.

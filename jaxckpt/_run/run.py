@@ -3,18 +3,18 @@
 import contextlib
 import difflib
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from jaxckpt._errors import CheckpointError, CorruptError, NotFoundError, choices, lines, some, warn
 from jaxckpt._formats.folders import foreign_checkpoints
 from jaxckpt._formats.steps import steps_in
 from jaxckpt._plain_data import whole_number
-from jaxckpt._processes.group import SINGLE_PROCESS, ProcessGroup
-from jaxckpt._run import resume_probe
+from jaxckpt._processes.group import ProcessGroup
+from jaxckpt._run import background, resume_probe
 from jaxckpt._run.keep import Keep, ranked
 from jaxckpt._run.misplaced import misplaced_saves
-from jaxckpt._run.saves import FourFiles, ManagerStep, OwnSave, Save, SaveMetadata
+from jaxckpt._run.saves import FourFiles, ManagerStep, OwnSave, Save, Summaries
 from jaxckpt._storage import commit, manifest
 from jaxckpt._storage.location import Location
 
@@ -28,16 +28,18 @@ class Run:
     again.
 
     Attributes:
+        keep: The retention policy that the user gave, if any.
         damaged: The folder names of the saves that this process has found damaged.
     """
 
-    def __init__(self, root: Location, *, trusted: bool = False) -> None:
+    def __init__(self, root: Location, *, trusted: bool = False, keep: Keep | None = None) -> None:
         self.root = root
+        self.keep = keep
         self._trusted = trusted
         # Committed folders never change, so a long run need not read them again at each save.
         self._commits: dict[str, commit.Commit] = {}
         self._own: dict[str, Save] = {}
-        self._summaries: dict[Save, SaveMetadata] = {}
+        self._summaries: Summaries = {}
         self._fits: dict[ManagerStep, bool] = {}
         self._renamed: dict[str, commit.Commit] = {}
         self._reported: set[Save] = set()
@@ -75,6 +77,22 @@ class Run:
             return [FourFiles(self.root, trusted=self._trusted), *saves]
         return [*self._manager_steps(others), *saves]
 
+    def checked_saves(self) -> list[Save]:
+        """Like `saves`, after waiting for background saves. Raises if the folder is no run."""
+        background.join_saves_at(self.root)
+        if self.root.is_file():
+            raise CheckpointError(
+                f"{self.root} is a file, and a Checkpoint needs a folder. "
+                "To read one file, use jaxckpt.load."
+            )
+        saves = self.saves()
+        if saves and saves[-1].is_single_tree():
+            raise CheckpointError(
+                f"{self.root} holds one tree from jaxckpt.save, not a run. "
+                "Read it with jaxckpt.load, or use another folder."
+            )
+        return saves
+
     def _manager_steps(self, names: list[str]) -> list[ManagerStep]:
         """Returns the steps of an Orbax manager in this folder, if they hold states."""
         try:
@@ -88,9 +106,7 @@ class Run:
             self._fits[saves[-1]] = saves[-1].fits_a_state()
         return saves if self._fits[saves[-1]] else []
 
-    def summaries(
-        self, saves: list[Save] | None = None, *, fresh: bool = False
-    ) -> dict[Save, SaveMetadata]:
+    def summaries(self, saves: list[Save] | None = None, *, fresh: bool = False) -> Summaries:
         """Returns the saves whose manifests are sound, oldest first.
 
         Args:
@@ -111,7 +127,7 @@ class Run:
 
     def listing(
         self, saves: list[Save] | None = None, *, fresh: bool = False
-    ) -> tuple[list[Save], dict[Save, SaveMetadata]]:
+    ) -> tuple[list[Save], Summaries]:
         """Returns the saves and their metadata as of one moment, even while a job is saving.
 
         A listed save that has no metadata is really damaged: it was not merely deleted during the
@@ -161,16 +177,16 @@ class Run:
         resume_probe.note_read(self.root)
         return [result]
 
-    def read_chosen(
-        self, choose: Callable[[], Save], read: Callable[[Save], _T], group: ProcessGroup
-    ) -> _T:
+    def read_chosen(self, which: object, read: Callable[[Save], _T], group: ProcessGroup) -> _T:
         """Returns `read` of the chosen save, and chooses again if that is replaced meanwhile."""
-        while save := self.agreed(group, choose):
+        if isinstance(which, str) and which == "latest":
+            return self.read_latest(read, group)
+        while save := self.agreed(group, lambda: self.chosen(which)):
             for result in self.read_if_kept(save, read, group):
                 return result
         raise self.not_found()
 
-    def read_latest(self, read: Callable[[Save], _T], group: ProcessGroup = SINGLE_PROCESS) -> _T:
+    def read_latest(self, read: Callable[[Save], _T], group: ProcessGroup) -> _T:
         """Returns `read` of the newest save that is not damaged, and warns of those that are."""
         damage: dict[Save, CorruptError] = {}
 
@@ -230,10 +246,10 @@ class Run:
             f"rollback({number}), or `jaxckpt rollback RUN {number}`."
         )
 
-    def chosen(self, which: object, keep: Keep | None = None) -> Save:
+    def chosen(self, which: object) -> Save:
         """Returns the save that `"latest"`, `"best"` or a number stands for, damaged or not."""
         if isinstance(which, str) and which == "best":
-            return self.best(keep)
+            return self.best()
         if isinstance(which, str) and which == "latest":
             if not (current := [save for save in self.saves() if not save.abandoned]):
                 raise self.not_found()
@@ -253,13 +269,13 @@ class Run:
             raise self.not_found()
         raise NotFoundError(f"{self.root} has no save {number}. It has {_numbers(saves)}.")
 
-    def best(self, keep: Keep | None) -> Save:
-        """Returns the best save by `keep`, or by the stored policy if that names no metric."""
+    def best(self) -> Save:
+        """Returns the best save by `self.keep`, or by the stored policy if that names no metric."""
         saves, found = self.listing(fresh=True)
         summaries = not_abandoned(found)
         if not saves:
             raise self.not_found()
-        policies = [keep, *(summary.keep for summary in reversed(summaries.values()))]
+        policies = [self.keep, *(summary.keep for summary in reversed(summaries.values()))]
         if (keep := next((k for k in policies if k and k.metric), None)) is None:
             raise NotFoundError(
                 f"{self.root} has no best save, because it has no metric to go by. "
@@ -293,11 +309,11 @@ class Run:
         )
 
 
-def not_abandoned(summaries: Mapping[Save, SaveMetadata]) -> dict[Save, SaveMetadata]:
+def not_abandoned(summaries: Summaries) -> Summaries:
     return {save: summary for save, summary in summaries.items() if not save.abandoned}
 
 
-def of_another_run(summaries: Mapping[Save, SaveMetadata]) -> list[Save]:
+def of_another_run(summaries: Summaries) -> list[Save]:
     """Returns the saves that must have been copied in from another run.
 
     The latest save records every higher-numbered save that existed when it was made, and the newest
@@ -325,7 +341,7 @@ def _numbers(saves: Iterable[Save]) -> str:
     return ", ".join(numbers if len(numbers) <= 20 else [*numbers[:5], "...", *numbers[-15:]])
 
 
-def stored_keep(summaries: dict[Save, SaveMetadata]) -> Keep | None:
+def stored_keep(summaries: Summaries) -> Keep | None:
     """Returns the policy of the newest save that has one."""
     return next((summary.keep for summary in reversed(summaries.values()) if summary.keep), None)
 

@@ -1,10 +1,10 @@
-"""The kinds of save that a run can hold: jaxckpt's own, four plain pickles, or an Orbax step."""
+"""The saves in a run, and their metadata: jaxckpt's own, four plain pickles, or an Orbax step."""
 
 import abc
 import dataclasses
 import functools
 from collections.abc import Collection
-from typing import Any
+from typing import Any, TypeAlias
 
 from jaxckpt._errors import CorruptError, MismatchError
 from jaxckpt._formats.own_save import open_save
@@ -14,7 +14,6 @@ from jaxckpt._formats.steps import NumberedCheckpoint
 from jaxckpt._plain_data import from_record, whole_number
 from jaxckpt._run.info import SaveInfo
 from jaxckpt._run.keep import Keep
-from jaxckpt._run.lineage import Lineage
 from jaxckpt._storage.commit import Commit
 from jaxckpt._storage.location import Location
 from jaxckpt._storage.manifest import Manifest, verify_files
@@ -22,6 +21,48 @@ from jaxckpt._tree.flatten import flatten
 from jaxckpt._tree.nodes import leaves
 
 FOUR_FIELDS = ("params", "model_state", "optimizer_state", "epoch")
+
+
+@dataclasses.dataclass(frozen=True)
+class Lineage:
+    """How a save relates to the earlier saves in its folder, which it lists by folder name.
+
+    The field names are the keys in the manifest.
+
+    Attributes:
+        protected: Saves of another run in the same folder. Only `jaxckpt prune` deletes them.
+        bypassed: Saves that this one does not descend from, because training went back to an
+            earlier save. None if the jaxckpt that wrote the save did not record them.
+        twins: Saves whose number was saved again by a job that had not restored them. Each is kept
+            for as long as a later save of its number is.
+        damaged: Saves that have failed a checksum.
+        earlier_policies: Earlier policies that had another metric. Each one still protects its best
+            saves, among those that lack the present metric.
+        newest_seen: The latest time of any save that existed before this one.
+    """
+
+    protected: tuple[str, ...] = ()
+    bypassed: tuple[str, ...] | None = None
+    twins: tuple[str, ...] = ()
+    damaged: tuple[str, ...] = ()
+    earlier_policies: tuple[Keep, ...] = ()
+    newest_seen: float = 0.0
+
+    @staticmethod
+    def from_record(summary: dict[str, Any]) -> "Lineage":
+        bypassed = summary.get("bypassed")
+        return Lineage(
+            protected=_names(summary["protected"]),
+            bypassed=None if bypassed is None else _names(bypassed),
+            twins=_names(summary.get("twins", ())),
+            damaged=_names(summary.get("damaged", ())),
+            earlier_policies=tuple(Keep(**keep) for keep in summary.get("earlier_policies", ())),
+            newest_seen=float(summary.get("newest_seen", 0)),
+        )
+
+
+def _names(names: Any) -> tuple[str, ...]:
+    return tuple(map(str, names))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,6 +129,10 @@ class Save(abc.ABC):
         if self.commit.unit == "tree":
             return str(self.folder.parent)
         return f"{self.folder.parent} ({self.commit.unit} {self.commit.number})"
+
+
+Summaries: TypeAlias = dict[Save, SaveMetadata]
+"""The saves of a run whose manifests are sound, oldest first."""
 
 
 class OwnSave(Save):

@@ -4,7 +4,6 @@ import contextlib
 
 from jaxckpt._errors import CheckpointError, CorruptError, NotFoundError, some, warn
 from jaxckpt._plain_data import whole_number
-from jaxckpt._run.keep import Keep
 from jaxckpt._run.run import Run, not_abandoned
 from jaxckpt._run.saves import Save
 from jaxckpt._storage import commit
@@ -12,8 +11,8 @@ from jaxckpt._storage import commit
 _PATIENCE_SECONDS = 10
 
 
-def pin(run: Run, which: object, keep: Keep | None = None) -> Save:
-    save = run.chosen(which, keep)
+def pin(run: Run, which: object) -> Save:
+    save = run.chosen(which)
     named = _commit_of(save, "so it needs no pin")
     save.summary()
     if not commit.pin(named, _PATIENCE_SECONDS):
@@ -21,18 +20,18 @@ def pin(run: Run, which: object, keep: Keep | None = None) -> Save:
     return save
 
 
-def unpin(run: Run, which: object, keep: Keep | None = None) -> Save:
+def unpin(run: Run, which: object) -> Save:
     """Unpins a save. A number picks the newest pinned save of that number, if there is one."""
     number = whole_number(which)
     pinned = [save for save in run.saves() if save.pinned and save.number() == number]
-    save = pinned[-1] if pinned else run.chosen(which, keep)
+    save = pinned[-1] if pinned else run.chosen(which)
     if save.commit is not None:
         save.commit.set_flag("pinned", False)
     return save
 
 
-def delete(run: Run, which: object, keep: Keep | None = None) -> Save:
-    save = run.chosen(which, keep)
+def delete(run: Run, which: object) -> Save:
+    save = run.chosen(which)
     named = _commit_of(save, "so remove its files yourself")
     if save.folder.is_link():
         raise CheckpointError(

@@ -40,9 +40,8 @@ class Remote(Location):
         if not any(parts) or ".." in parts:
             raise CheckpointError(f"{url} must name a bucket or a folder, with no `..` in it.")
         path = "/".join(parts[:1] + [part for part in parts[1:] if part not in ("", ".")])
-        return Remote(
-            f"{protocol}://{path}", RetryingFileSystem.of(protocol, f"{protocol}://{path}")
-        )
+        url = f"{protocol}://{path}"
+        return Remote(url, RetryingFileSystem.of(protocol, url))
 
     def __truediv__(self, name: str) -> "Remote":
         return Remote(f"{self.path}/{name}", self.file_system)

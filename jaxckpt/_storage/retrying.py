@@ -95,9 +95,8 @@ class RetryingFileSystem:
                 failure = _as_os_error(error, url)
                 if not _is_transient(error, failure):
                     raise failure from error
-                if (wait := next(waits, None)) is None or (
-                    time.monotonic() - started > _PATIENCE_SECONDS
-                ):
+                wait = next(waits, None)
+                if wait is None or time.monotonic() - started > _PATIENCE_SECONDS:
                     self._gave_up_at = time.monotonic()
                     raise failure from error
                 _LOG.warning("Trying again in %g s after: %s", wait, failure)
@@ -122,8 +121,5 @@ def _as_os_error(error: Exception, url: str) -> OSError:
 def _is_transient(error: Exception, failure: OSError) -> bool:
     is_misuse = isinstance(error, ValueError | TypeError | NotImplementedError)
     permanent = (errno.EINVAL, errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.ENOTEMPTY)
-    return not (
-        is_misuse
-        or isinstance(failure, (*_PERMANENT, PermissionError))
-        or failure.errno in permanent
-    )
+    is_permanent = isinstance(failure, (*_PERMANENT, PermissionError)) or failure.errno in permanent
+    return not is_misuse and not is_permanent

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-from jaxckpt._checkpoint.fitting import fit_tree
+from jaxckpt._checkpoint.fitting import fetch_like
 from jaxckpt._errors import CheckpointError, MismatchError
 from jaxckpt._formats.files import ReadOptions
 from jaxckpt._formats.source import Source, refuse_unreadable
@@ -104,8 +104,7 @@ def average(
     mean = Source(last.label, root, loose=last.loose, read_parts=read_means)
     if like is None:
         return mean.load()
-    fitted = fit_tree(mean, flatten_template(like, "like"), "match")
-    return mean.fetch(fitted.root, fitted.fitting, None)()
+    return fetch_like(mean, flatten_template(like, "like"), "match", None)()
 
 
 def _checked_weights(weights: Sequence[float] | None, count: int) -> list[float]:
@@ -159,8 +158,7 @@ def _paired_leaves(source: Source, last: Source) -> dict[Node, Node]:
 def _with_mean_floats(node: Node, saves: list[_WeightedSave]) -> Node:
     """Averages the Python floats, which are stored in the tree itself and not as arrays."""
     if isinstance(node, Branch):
-        children = {key: _with_mean_floats(child, saves) for key, child in node.children.items()}
-        return Branch(node.kind, children, node.details, node.origin)
+        return node.map_children(lambda child: _with_mean_floats(child, saves))
     if not isinstance(node, Constant) or not isinstance(node.value, float):
         return node
     if all(save.leaf_for[node].value == node.value for save in saves):

@@ -1,5 +1,6 @@
 """Runs, kills and restarts a script, and decides whether it resumes."""
 
+import contextlib
 import dataclasses
 import math
 import shutil
@@ -76,27 +77,25 @@ class _ResumeCheck:
         self._is_ignored: dict[str, bool] = {}
         self._after_kill = script.scratch / "after-kill"
         script.reset()
-        self._uninterrupted = self._run_to_end("Running the command to its end", "The command")
-        own = [
-            save.run
-            for save in self._uninterrupted.saves()
-            if Path(save.run).is_relative_to(script.folder)
-        ]
+        saves = self._execute("Running the command to its end", "The command").saves()
+        own = [save.run for save in saves if Path(save.run).is_relative_to(script.folder)]
         if not own:
-            elsewhere = [f" It saved to {save.run}." for save in self._uninterrupted.saves()[:1]]
-            summary = f"The command made no Checkpoint save under {{run}}.{''.join(elsewhere)}"
+            elsewhere = f" It saved to {saves[0].run}." if saves else ""
+            summary = f"The command made no Checkpoint save under {{run}}.{elsewhere}"
             raise _EarlyFindingError(ResumeFinding("no save", summary))
         self._runs = list(dict.fromkeys(own))
         self._run = max(self._runs, key=own.count)
+        self._uninterrupted = [save for save in saves if save.run == self._run]
         self._expected = self._contents()
 
     def run(self) -> ResumeFinding:
         self._script.reset()
-        stop = _choose_kill_point(self._uninterrupted.saves(self._run))
-        killed = stop and self._script.execute("Running it again, to kill it in mid-run", stop)
-        if killed and not killed.killed_after:
-            self._check_status(killed, "The second run")
-        kill = killed.killed_after if killed else None
+        kill = None
+        if stop := _choose_kill_point(self._uninterrupted):
+            second = self._execute(
+                "Running it again, to kill it in mid-run", "The second run", stop
+            )
+            kill = second.killed_after
         if not kill or self._is_at_the_end(kill):
             return ResumeFinding(
                 "no save in mid-run",
@@ -105,7 +104,7 @@ class _ResumeCheck:
             )
         at_kill = self._contents()
         shutil.copytree(self._script.folder, self._after_kill, symlinks=True)
-        restart = self._run_to_end(f"Restarting it from save {kill.number}", "The restart")
+        restart = self._execute(f"Restarting it from save {kill.number}", "The restart")
         actual = self._contents()
         if finding := self._started_again(kill, restart, actual):
             return finding
@@ -113,7 +112,7 @@ class _ResumeCheck:
         if not differing:
             return self._finding_for_equal_saves(kill, at_kill)
         self._script.reset()
-        self._run_to_end("The results differ. Running it to its end once more", "The third run")
+        self._execute("The results differ. Running it to its end once more", "The third run")
         varying = _differing(self._expected, self._contents())
         if varying:
             summary = (
@@ -125,13 +124,12 @@ class _ResumeCheck:
             f"After a restart from save {kill.number}, the final save differs from that of a plain "
             f"run in {count(len(differing), 'leaf', 'leaves')}:"
         )
-        return ResumeFinding(
-            "differs", summary, differing, self._causes(kill, restart, at_kill, actual)
-        )
+        likely = self._causes(kill, restart, at_kill, actual)
+        return ResumeFinding("differs", summary, differing, likely)
 
     def _is_at_the_end(self, kill: SaveEvent) -> bool:
         """Whether the kill came only after the final save, as it can with time-based saves."""
-        numbers = [save.number for save in self._uninterrupted.saves(self._run)]
+        numbers = [save.number for save in self._uninterrupted]
         return kill.number == numbers[-1] and len(set(numbers)) > 1
 
     def _started_again(
@@ -180,8 +178,7 @@ class _ResumeCheck:
             return [causes.STALE_AFTER_RESTORE]
         if self._ignores("params", actual):
             return [causes.UNUSED]
-        plain = self._uninterrupted.saves(self._run)
-        if found := causes.from_variables(plain, kill, restart.saves(self._run)):
+        if found := causes.from_variables(self._uninterrupted, kill, restart.saves(self._run)):
             return found
         if self._ignores("optimizer_state", actual):
             return [causes.UNUSED_OPTIMIZER]
@@ -210,28 +207,24 @@ class _ResumeCheck:
         )
         return execution.status == 0 and self._contents() == usual
 
-    def _run_to_end(self, description: str, subject: str) -> Execution:
-        execution = self._script.execute(description)
-        self._check_status(execution, subject)
-        return execution
-
-    def _check_status(self, execution: Execution, subject: str) -> None:
-        if execution.status:
+    def _execute(self, description: str, subject: str, stop: KillPoint | None = None) -> Execution:
+        """Runs the script. If it fails before it is killed, the check ends."""
+        execution = self._script.execute(description, stop)
+        if execution.status and not execution.killed_after:
             summary = (
                 f"{subject} failed with status {execution.status}. "
                 f"Its output ended with:\n{execution.output}"
             )
             raise _EarlyFindingError(ResumeFinding("failed", summary))
+        return execution
 
     def _contents(self) -> _Contents:
         found: _Contents = {}
         for run in self._runs:
             prefix = f"{Path(run).relative_to(self._script.folder)}: " * (len(self._runs) > 1)
-            try:
+            with contextlib.suppress(NotFoundError):
                 contents = with_source(run, _digests, ReadOptions())
-            except NotFoundError:
-                continue
-            found.update((prefix + name, value) for name, value in contents.items())
+                found.update((prefix + name, value) for name, value in contents.items())
         return found
 
 
@@ -241,21 +234,18 @@ def _choose_kill_point(saves: list[SaveEvent]) -> KillPoint | None:
     A save at a half or a third of the run is likely to end an epoch, where a forgotten data
     position has no effect. So this prefers a number that shares few factors with the last number.
     """
-    numbers = {save.number for save in saves}
-    chosen = [save for save in saves if save.cause != "first"]
-    if len(numbers) == 1:
+    run, last = saves[0].run, saves[-1].number
+    chosen = [save.number for save in saves if save.cause != "first"]
+    if all(save.number == last for save in saves):
         # A state with no step or epoch gives all its saves one number.
-        return (
-            KillPoint(saves[0].run, saves[0].number, (len(chosen) - 1) // 2) if chosen[1:] else None
-        )
-    within = [save.number for save in chosen if save.number != saves[-1].number]
-    if within[:1] == [0] and (len(within) > 1 or saves[-1].number > 1):
+        return KillPoint(run, last, (len(chosen) - 1) // 2) if len(chosen) > 1 else None
+    within = [number for number in chosen if number != last]
+    if within[:1] == [0] and (len(within) > 1 or last > 1):
         del within[0]
     if not within:
         return None
-    last = saves[-1].number
     number = min(within, key=lambda n: (math.gcd(n, last), abs(n - 0.55 * last)))
-    return KillPoint(saves[0].run, number, 0)
+    return KillPoint(run, number, 0)
 
 
 def _digests(source: Source) -> _Contents:

@@ -109,9 +109,8 @@ class Script:
                 env={**os.environ, resume_probe.VARIABLE: json.dumps(settings)},
                 start_new_session=True,
             )
-        found: list[SaveEvent | str] = []
         try:
-            _collect_events(process, events, found)
+            found = _collect_events(process, events)
         finally:
             # The session includes the script's data workers, and any shell that started it.
             processes.kill_session(process.pid)
@@ -120,10 +119,9 @@ class Script:
         return Execution(process.returncode, found, "\n".join(f"  {line:.300}" for line in lines))
 
 
-def _collect_events(
-    process: subprocess.Popen[bytes], events: Path, found: list[SaveEvent | str]
-) -> None:
-    """Adds events to `found` until the script has ended or is waiting to be killed."""
+def _collect_events(process: subprocess.Popen[bytes], events: Path) -> list[SaveEvent | str]:
+    """Reads events until the script has ended or is waiting to be killed."""
+    found: list[SaveEvent | str] = []
     with events.open("rb") as file:
         unfinished = b""
         while True:
@@ -132,7 +130,7 @@ def _collect_events(
             for event in map(json.loads, lines):
                 found.append(event["run"] if event.pop("kind") == "read" else SaveEvent(**event))
                 if event.get("stops"):
-                    return
+                    return found
             if has_ended:
-                return
+                return found
             time.sleep(_POLL_SECONDS)
