@@ -17,8 +17,10 @@ from jaxckpt._tree.dtypes import HostArray, converted
 from jaxckpt._tree.nodes import Array, Constant, Node, arrays, leaves, path_name
 from jaxckpt._tree.placing import Placing, is_multi_device
 from jaxckpt._tree.shards import Shards, box_of, view, whole_box
-from jaxckpt._tree.transfer import put_on_devices
 from jaxckpt._typing import PyTree
+
+# Each call of `device_put` has a fixed cost, but a much larger batch triggers garbage collection.
+_BATCH_SIZE = 64
 
 _HostData: TypeAlias = dict[Array, HostArray | Shards]
 Placed: TypeAlias = Mapping[Array, Any]
@@ -83,7 +85,7 @@ def _cast(root: Node, data: _HostData, targets: Mapping[Array, Array]) -> None:
 def _place(nodes: list[Array], data: _HostData, placing: Placing) -> dict[Array, Any]:
     """Returns the final value of each array, and empties `data`."""
     placed: dict[Array, Any] = {}
-    devices: dict[Array, Any] = {}
+    to_move: list[Array] = []
     for node in nodes:
         target, value = placing.targets.get(node, node), data[node]
         place = placing.places.get(node)
@@ -92,12 +94,17 @@ def _place(nodes: list[Array], data: _HostData, placing: Placing) -> dict[Array,
             continue
         assert not isinstance(value, Shards)
         if node in placing.places:
-            placed[node], devices[node] = _with_jax_type(node, target, value), place
+            placed[node] = _with_jax_type(node, target, value)
+            to_move.append(node)
         else:
             placed[node] = value[()] if target.kind == "scalar" else value
     # Drop these references, so that each host array is freed as soon as it has been transferred.
     data.clear()
-    put_on_devices(placed, devices)
+    for start in range(0, len(to_move), _BATCH_SIZE):
+        batch = to_move[start : start + _BATCH_SIZE]
+        places = [placing.places[node] for node in batch]
+        moved = jax.device_put([placed[node] for node in batch], places)
+        placed.update(zip(batch, moved, strict=True))
     for node, layout in placing.layouts.items():
         if placed[node].format.layout != layout:
             placed[node] = jax.device_put(placed[node], Format(layout, placed[node].sharding))

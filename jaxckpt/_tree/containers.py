@@ -20,6 +20,7 @@ _BUILT_IN: dict[type, BranchKind] = {
     list: "list",
     tuple: "tuple",
     collections.OrderedDict: "ordered",
+    collections.defaultdict: "dict",
 }
 # These are recognised by name, so that a program that does not use Flax never imports it.
 _FLAX: dict[str, BranchKind] = {"FrozenDict": "frozen", "State": "state", "Variable": "variable"}
@@ -41,16 +42,11 @@ def container_kind(value: Any) -> BranchKind | None:
     for base in cls.__mro__:
         if base.__name__ in _FLAX and classes.in_package(base.__module__, "flax"):
             return _FLAX[base.__name__]
-    if issubclass(cls, Mapping) and (_is_flat_map(cls) or not is_pytree_node(value)):
-        return "dict"
-    if cls is collections.defaultdict:
-        return "dict"
-    return "object" if is_pytree_node(value) else None
-
-
-def _is_flat_map(cls: type) -> bool:
+    if not is_pytree_node(value):
+        return "dict" if issubclass(cls, Mapping) else None
     # Haiku's immutable dict is a pytree node, but flattening it with JAX would lose its keys.
-    return classes.in_package(cls.__module__, "haiku")
+    is_flat_map = issubclass(cls, Mapping) and classes.in_package(cls.__module__, "haiku")
+    return "dict" if is_flat_map else "object"
 
 
 def children_of(container: Any, kind: BranchKind) -> list[tuple[Hashable, Any]]:

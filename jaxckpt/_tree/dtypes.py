@@ -30,9 +30,7 @@ EXTENDED: dict[str, np.dtype[Any]] = {
 @functools.lru_cache(maxsize=256)
 def dtype_name(dtype: np.dtype[Any]) -> str | None:
     """Returns a dtype's stored name, or None for one that cannot be stored, such as `object`."""
-    if dtype.name in EXTENDED and dtype.isnative:
-        return dtype.name
-    if dtype.kind in "biufc" and dtype.isnative:
+    if dtype.isnative and (dtype.name in EXTENDED or dtype.kind in "biufc"):
         return dtype.name
     if dtype.kind in "biufcSUMm" and dtype.itemsize:
         return dtype.str

@@ -47,13 +47,9 @@ def _count_bad(leaf: Array | Constant, data: HostValues, *, allow_infinity: bool
         return cmath.isnan(leaf.value) if allow_infinity else not cmath.isfinite(leaf.value)
     if not leaf.is_inexact:
         return 0
-    bad = 0
-    for chunk in _chunks(data[leaf]):
-        if allow_infinity:
-            bad += int(np.count_nonzero(np.isnan(chunk)))
-        else:
-            bad += _count_non_finite(chunk, leaf.dtype)
-    return bad
+    if allow_infinity:
+        return sum(int(np.count_nonzero(np.isnan(chunk))) for chunk in _chunks(data[leaf]))
+    return sum(_count_non_finite(chunk, leaf.dtype) for chunk in _chunks(data[leaf]))
 
 
 def _count_non_finite(values: HostArray, dtype: str) -> int:

@@ -8,7 +8,7 @@ import dataclasses
 import re
 import typing
 from collections.abc import Collection, Hashable
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, TypeGuard
 
 from jaxckpt._errors import CheckpointError, MismatchError, choices, columns, count
 from jaxckpt._tree.nodes import (
@@ -137,7 +137,6 @@ class Fitting:
             self.stateful[path] = saved
             return dataclasses.replace(wanted, children={"value": saved})
         if _is_variable(wanted):
-            assert isinstance(wanted, Branch)
             value = self.fit(_unwrapped(saved), wanted.children["value"], path)
             return dataclasses.replace(wanted, children={"value": value})
         if _is_variable(saved) and not _wraps_value(wanted):
@@ -238,12 +237,10 @@ class Fitting:
         is_empty = not _holds_data(wanted) and wanted.identity is None
         if is_empty or wanted.role == "stateful":
             self.differences.append(Mismatch(path, "missing", None, wanted))
-        children = {
-            key: self.missing(child, child_path(path, wanted.kind, key))
-            if _holds_data(child)
-            else child
-            for key, child in wanted.children.items()
-        }
+        children = dict(wanted.children)
+        for key, child in wanted.children.items():
+            if _holds_data(child):
+                children[key] = self.missing(child, child_path(path, wanted.kind, key))
         return dataclasses.replace(wanted, children=children)
 
     def _rekeyed(self, saved: Branch, wanted: Branch) -> dict[Hashable, Node]:
@@ -291,9 +288,8 @@ class Fitting:
                 self.shared[wanted.identity] = self._missing_children(wanted, path)
         if not self.differences:
             return
-        if has_dtypes_option and all(
-            difference.cause == "dtype" for difference in self.differences
-        ):
+        causes = {difference.cause for difference in self.differences}
+        if has_dtypes_option and causes == {"dtype"}:
             advice = 'Pass dtypes="saved" to keep the stored dtypes, or "cast" to convert them.'
         names = [path_name(difference.path) for difference in self.differences]
         if len(set(names)) < len(names):
@@ -322,17 +318,17 @@ def _nest_flat_keys(stored: dict[Hashable, Node], names: Collection[str]) -> dic
     return result if kept == len(stored) else stored
 
 
-def _is_variable(node: Node) -> bool:
+def _is_variable(node: Node) -> TypeGuard[Branch]:
     return isinstance(node, Branch) and node.kind == "variable"
 
 
-def _wraps_value(node: Node) -> bool:
+def _wraps_value(node: Node) -> TypeGuard[Branch]:
     """Whether `node` is an NNX variable, or the `{"value": x}` that other tools store for one."""
     return isinstance(node, Branch) and list(node.children) == ["value"]
 
 
 def _unwrapped(node: Node) -> Node:
-    return node.children["value"] if isinstance(node, Branch) and _wraps_value(node) else node
+    return node.children["value"] if _wraps_value(node) else node
 
 
 def unchanged(template: Node) -> Constant:

@@ -159,6 +159,13 @@ def arrays(node: Node) -> list[Array]:
     return found
 
 
+def map_arrays(function: Callable[[Array], Node], node: Node) -> Node:
+    """Returns a copy of a tree in which each array is replaced by `function(array)`."""
+    if isinstance(node, Branch):
+        return node.map_children(lambda child: map_arrays(function, child))
+    return function(node) if isinstance(node, Array) else node
+
+
 def path_name(path: Path) -> str:
     """Returns a path as users see it, such as "params/head/kernel"."""
     return "/".join(map(str, path)) if path else "(root)"
