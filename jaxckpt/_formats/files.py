@@ -11,9 +11,9 @@ from jaxckpt._formats.pickle_parser import parse
 from jaxckpt._formats.pickles import read_pickle
 from jaxckpt._formats.safetensors_file import safetensors_source
 from jaxckpt._formats.source import Source
-from jaxckpt._formats.torch_pickle import names_torch
 from jaxckpt._formats.zips import ZipArchive
 from jaxckpt._storage.location import Location, Reader
+from jaxckpt._tree.classes import in_package
 from jaxckpt._tree.nodes import Branch
 
 
@@ -61,7 +61,10 @@ def open_file(file: Location, options: ReadOptions, *, may_be_index: bool = True
     except CorruptError as error:
         if head.startswith((b"(dp", b"(lp", b"}q", b"]q", b"cnumpy", b"ccopy_reg")):
             raise
-        raise kinds.unknown_format(file, head) from error
+        raise CorruptError(
+            f"{file} is in no format that jaxckpt reads (pickle, PyTorch, safetensors, Flax "
+            f"msgpack, .npz, .npy). It starts with {head[:60]!r}."
+        ) from error
     return Source.of(_pickle(reader, options), label)
 
 
@@ -78,7 +81,7 @@ def _zip(archive: ZipArchive, options: ReadOptions) -> object:
 
 def _pickle(reader: Reader, options: ReadOptions) -> object:
     parsed = parse(reader)
-    if options.placeholders or names_torch(parsed.globals):
+    if options.placeholders or any(in_package(name.module, "torch") for name in parsed.globals):
         return torch_file.read_plain_pickle(reader, parsed)
     return read_pickle(reader, trusted=options.trusted, parsed=parsed)
 

@@ -55,7 +55,8 @@ def open_folder(folder: Location, options: ReadOptions) -> Source:
             f"{folder} is a torch.distributed checkpoint. Make one file of it first: python -m "
             "torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER FILE"
         )
-    files = [name for name in names if name.endswith(".index.json")] or _weight_files(folder)
+    indexes = [name for name in names if name.endswith(".index.json")]
+    files = indexes or _weight_files(folder, _NAMED_LIKE_WEIGHTS.search)
     if len(files) == 1 and not _SHARD.search(files[0]):
         return open_file(folder / files[0], options)
     if files:
@@ -117,9 +118,8 @@ def _any_weight_files(folder: Location, *, by_name: bool) -> list[str]:
     """
 
     def is_named(name: str) -> bool:
-        return (
-            not by_name or _is_named_like_weights(name) or is_named_like_saves(name.split(".")[0])
-        )
+        like_weights = bool(_NAMED_LIKE_WEIGHTS.search(name))
+        return not by_name or like_weights or is_named_like_saves(name.split(".")[0])
 
     unreadable = [
         name
@@ -130,13 +130,7 @@ def _any_weight_files(folder: Location, *, by_name: bool) -> list[str]:
     return _weight_files(folder, is_named) + unreadable
 
 
-def _is_named_like_weights(name: str) -> bool:
-    return bool(_NAMED_LIKE_WEIGHTS.search(name))
-
-
-def _weight_files(
-    folder: Location, is_named: Callable[[str], bool] = _is_named_like_weights
-) -> list[str]:
+def _weight_files(folder: Location, is_named: Callable[[str], object]) -> list[str]:
     names = [name for name in folder.names() if not name.startswith(".")]
     names.sort(key=lambda name: not (name.endswith(_SUFFIXES) or _NAMED_LIKE_WEIGHTS.search(name)))
     found = []
@@ -147,7 +141,7 @@ def _weight_files(
     return found
 
 
-def _holds_weights(file: Location, is_named: Callable[[str], bool]) -> bool:
+def _holds_weights(file: Location, is_named: Callable[[str], object]) -> bool:
     if file.name.endswith(_SUFFIXES):
         return file.is_regular()
     kind = kinds.of(file)
@@ -161,4 +155,4 @@ def _holds_weights(file: Location, is_named: Callable[[str], bool]) -> bool:
     if kind == "pickle" and (b"logits" in head[:64] or not re.search(b"numpy|jax|torch", head)):
         return False
     # These formats hold data sets and predictions as often as weights.
-    return is_named(file.name)
+    return bool(is_named(file.name))

@@ -80,10 +80,3 @@ def known_mistake(file: Location, head: bytes) -> CheckpointError | None:
         if head.startswith(start):
             return CheckpointError(f"{file} is {name}.")
     return None
-
-
-def unknown_format(file: Location, head: bytes) -> CheckpointError:
-    return CorruptError(
-        f"{file} is in no format that jaxckpt reads (pickle, PyTorch, safetensors, Flax msgpack, "
-        f".npz, .npy). It starts with {head[:60]!r}."
-    )

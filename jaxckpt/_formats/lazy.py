@@ -44,13 +44,20 @@ def fill_from(reader: Reader) -> Fill:
     return fill
 
 
-def read_array(
-    reader: Reader, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]
-) -> HostArray:
-    """Reads a C-ordered array into aligned memory, which JAX can use without copying."""
-    array = aligned_empty(shape, dtype)
-    fill_from(reader)(offset, as_bytes(array).data)
-    return array
+def contiguous_array(
+    fill: Fill, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any], *, fortran: bool = False
+) -> Array:
+    """Returns a lazy array whose bytes start at `offset`, in C order or in Fortran order.
+
+    It is read into aligned memory, which JAX can use without copying.
+    """
+
+    def read() -> HostArray:
+        array = aligned_empty(shape[::-1] if fortran else shape, dtype)
+        fill(offset, as_bytes(array).data)
+        return array.T if fortran else array
+
+    return lazy_array(shape, dtype, read)
 
 
 class MemoryReader(Reader):

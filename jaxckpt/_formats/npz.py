@@ -8,19 +8,12 @@ from typing import Any
 import numpy as np
 
 from jaxckpt._errors import CheckpointError
-from jaxckpt._formats.lazy import Fill, MemoryReader, fill_from, lazy_array
+from jaxckpt._formats.lazy import Fill, MemoryReader, contiguous_array, fill_from
 from jaxckpt._formats.parsing import cut_short, parsing
 from jaxckpt._formats.pickles import read_pickle
 from jaxckpt._formats.zips import ZipArchive, ZipMember
 from jaxckpt._storage.location import Location, Reader
-from jaxckpt._tree.dtypes import (
-    EXTENDED,
-    HostArray,
-    aligned_empty,
-    as_bytes,
-    checked_shape,
-    dtype_name,
-)
+from jaxckpt._tree.dtypes import EXTENDED, checked_shape, dtype_name
 
 # NumPy refuses a header of over 10,000 bytes. The rest is for the signature and the length.
 _HEADER_BYTES = 10_016
@@ -65,10 +58,4 @@ def _parse_npy(where: Location, file: Reader | ZipMember, fill: Fill, trusted: b
     needed = start + math.prod(shape) * dtype.itemsize
     if needed > file.size:
         raise cut_short(where, f"it has {file.size:,} of {needed:,} bytes")
-
-    def read() -> HostArray:
-        array = aligned_empty(shape[::-1] if fortran else shape, dtype)
-        fill(start, as_bytes(array).data)
-        return array.T if fortran else array
-
-    return lazy_array(shape, dtype, read)
+    return contiguous_array(fill, start, shape, dtype, fortran=fortran)

@@ -5,7 +5,6 @@ array. So this module reads the tree's structure from the metadata files, and th
 TensorStore.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
@@ -29,6 +28,7 @@ _T = TypeVar("_T")
 _EMPTY = {"None": None, "NamedTuple": None, "Dict": dict, "List": list, "Tuple": tuple}
 _PLACEHOLDER = "PLACEHOLDER://"
 _SEQUENCE_KEY = 1
+_CACHE_POOL = "cache_pool#ocdbt"
 # A small folder can describe a huge array of zeros, so file sizes do not bound an array's size.
 _MAX_ARRAY_BYTES = 1 << 40
 
@@ -68,7 +68,7 @@ class _ItemReader:
         import tensorstore
 
         self._folder, names = folder, folder.names()
-        self._context = tensorstore.Context({"cache_pool#ocdbt": {"total_bytes_limit": 10**8}})
+        self._context = tensorstore.Context({_CACHE_POOL: {"total_bytes_limit": 10**8}})
         has_tree = "_METADATA" in names or not (folder / "checkpoint").is_file()
         self._metadata = read_json(folder / "_METADATA") if has_tree else {}
         self._strings = read_json(folder / "_strings.json") if "_strings.json" in names else {}
@@ -130,16 +130,15 @@ class _ItemReader:
             raise ValueError(f"the array {name!r} lies outside the folder")
         shape, dtype = self._with_array(name, lambda store: (store.shape, store.dtype.numpy_dtype))
         read: Callable[[], Any] = functools.partial(self._with_array, name, _read)
-        array = lazy_array(
-            checked_shape(shape), dtype, read, "numpy" if kind == "np.ndarray" else "jax"
-        )
+        is_jax = bool(kind) and kind != "np.ndarray"
+        array = lazy_array(checked_shape(shape), dtype, read, "jax" if is_jax else "numpy")
         if array.nbytes > _MAX_ARRAY_BYTES:
             raise ValueError(f"the array {name!r} is over the limit of 1 TiB")
         if kind == "scalar":
             return read().item()
         if name in self._key_impls:
             return jax.random.wrap_key_data(read(), impl=self._key_impls[name])
-        return array if kind else dataclasses.replace(array, kind="numpy")
+        return array
 
     def _with_array(self, name: str, action: Callable[[Any], _T]) -> _T:
         """Opens an array with TensorStore, and returns the result of calling `action` on it."""
@@ -149,12 +148,7 @@ class _ItemReader:
             store = _kvstore_spec(f"{path}/{name}")
             if self.ocdbt:
                 base = _kvstore_spec(f"{path}/")
-                store = {
-                    "driver": "ocdbt",
-                    "base": base,
-                    "path": name,
-                    "cache_pool": "cache_pool#ocdbt",
-                }
+                store = {"driver": "ocdbt", "base": base, "path": name, "cache_pool": _CACHE_POOL}
             zarr3 = self._metadata.get("use_zarr3", False)
             spec = {"driver": "zarr3" if zarr3 else "zarr", "kvstore": store}
             try:

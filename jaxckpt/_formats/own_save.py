@@ -14,7 +14,7 @@ from jaxckpt._tree.shards import Boxes, HostValues
 from jaxckpt._tree.stacking import Unstacking
 
 
-def open_save(folder: Location, label: str, fields: Collection[str] = FIELDS) -> Source:
+def open_save(folder: Location, label: str, fields: Collection[str]) -> Source:
     """Returns these fields of a saved state, as a dict, or the tree that `jaxckpt.save` wrote."""
     manifest = Manifest(folder)
     contents = manifest.contents()

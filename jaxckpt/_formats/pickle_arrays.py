@@ -12,10 +12,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxckpt._formats.lazy import lazy_array, read_array
+from jaxckpt._formats.lazy import contiguous_array, fill_from
 from jaxckpt._formats.pickle_parser import Blob, OldString, PickleCall, PickleGlobal
-from jaxckpt._formats.pickle_resolver import Resolver, Rule
-from jaxckpt._tree.dtypes import EXTENDED, HostArray, aligned_empty, as_bytes, checked_shape
+from jaxckpt._formats.pickle_resolver import Resolver, Rule, rule_for
+from jaxckpt._tree.dtypes import EXTENDED, HostArray, checked_shape
 from jaxckpt._tree.flatten import flatten
 from jaxckpt._tree.nodes import Array
 
@@ -62,17 +62,14 @@ def _array(resolve: Resolver, shape: Any, dtype: Any, data: Any, fortran: bool) 
     size = data.size if isinstance(data, Blob) else memoryview(data).nbytes
     if size != math.prod(shape) * dtype.itemsize:
         raise ValueError(f"an array of {dtype}{list(shape)} comes with {size:,} bytes")
-    stored, reader = (shape[::-1] if fortran else shape), resolve.reader
+    if isinstance(data, Blob):
+        fill = fill_from(resolve.reader)
+        return contiguous_array(fill, data.offset, shape, dtype, fortran=fortran)
 
-    def read() -> HostArray:
-        if isinstance(data, Blob):
-            array = read_array(reader, data.offset, stored, dtype)
-        else:
-            array = aligned_empty(stored, dtype)
-            as_bytes(array).data[:] = data
-        return array.T if fortran else array
+    def copy_data(offset: int, memory: memoryview) -> None:
+        memory[:] = data
 
-    return lazy_array(shape, dtype, read)
+    return contiguous_array(copy_data, 0, shape, dtype, fortran=fortran)
 
 
 def _object_array(items: Any, shape: tuple[int, ...]) -> HostArray:
@@ -131,6 +128,7 @@ def reject_call(resolve: Resolver, call: PickleCall) -> Any:
     return resolve.unknown(call)
 
 
+_MULTIARRAY_MODULES = ["numpy.core.multiarray", "numpy._core.multiarray"]
 _PRNG_MODULES = [f"jax._src.{name}" for name in ("prng", "random.prng")]
 _GENERATORS = ("threefry2x32", "threefry4x32", "philox2x32", "philox4x32", "rbg")
 _GENERATOR_MODULES = [*_PRNG_MODULES, *(f"jax._src.random.{name}" for name in _GENERATORS)]
@@ -143,22 +141,12 @@ _GENERATOR_FUNCTIONS = [
 RULES: dict[PickleGlobal, Rule] = {
     PickleGlobal("numpy", "dtype"): _dtype,
     PickleGlobal("numpy", "ndarray"): _ndarray,
-    **{
-        PickleGlobal(f"numpy.{core}.{module}", name): rule
-        for core in ("core", "_core")
-        for module, name, rule in (
-            ("multiarray", "_reconstruct", _reconstruct),
-            ("multiarray", "scalar", _scalar),
-            ("numeric", "_frombuffer", _frombuffer),
-        )
-    },
+    **rule_for(_MULTIARRAY_MODULES, ["_reconstruct"], _reconstruct),
+    **rule_for(_MULTIARRAY_MODULES, ["scalar"], _scalar),
+    **rule_for(["numpy.core.numeric", "numpy._core.numeric"], ["_frombuffer"], _frombuffer),
     **dict.fromkeys(SCALAR_TYPES, reject_call),
     **dict.fromkeys(JAX_ARRAY_BUILDERS, _jax_array),
-    **{
-        PickleGlobal(m, n): _prng_key
-        for m in _PRNG_MODULES
-        for n in ("PRNGKeyArray", "PRNGKeyArrayImpl")
-    },
-    **{PickleGlobal(m, "PRNGImpl"): reject_call for m in _PRNG_MODULES},
-    **{PickleGlobal(m, n): reject_call for m in _GENERATOR_MODULES for n in _GENERATOR_FUNCTIONS},
+    **rule_for(_PRNG_MODULES, ["PRNGKeyArray", "PRNGKeyArrayImpl"], _prng_key),
+    **rule_for(_PRNG_MODULES, ["PRNGImpl"], reject_call),
+    **rule_for(_GENERATOR_MODULES, _GENERATOR_FUNCTIONS, reject_call),
 }

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxckpt._formats.pickle_arrays import reject_call
 from jaxckpt._formats.pickle_parser import PickleCall, PickleGlobal
-from jaxckpt._formats.pickle_resolver import Resolver, Rule
+from jaxckpt._formats.pickle_resolver import Resolver, Rule, rule_for
 from jaxckpt._tree import classes
 from jaxckpt._tree.containers import stored_variable
 
@@ -14,6 +14,7 @@ HAIKU_MAPPINGS = tuple(
     PickleGlobal("haiku._src.data_structures", name)
     for name in ("FlatMapping", "FlatMap", "frozendict")
 )
+_FACTORIES = {PickleGlobal("builtins", cls.__name__): cls for cls in (dict, list, set, int, float)}
 _REMOVED_EMPTY_STATES = (
     "AddDecayedWeightsState",
     "AdditiveWeightDecayState",
@@ -45,10 +46,7 @@ def _ordered_dict(resolve: Resolver, call: PickleCall) -> Any:
 
 def _default_dict(resolve: Resolver, call: PickleCall) -> Any:
     factory = call.args[0] if call.args else None
-    factories = {
-        PickleGlobal("builtins", cls.__name__): cls for cls in (dict, list, set, int, float)
-    }
-    known = factories.get(factory) if isinstance(factory, PickleGlobal) else None
+    known = _FACTORIES.get(factory) if isinstance(factory, PickleGlobal) else None
     return collections.defaultdict(known, resolve.pairs(call))
 
 
@@ -128,23 +126,16 @@ RULES: dict[PickleGlobal, Rule] = {
     PickleGlobal("builtins", "dict"): _dict,
     PickleGlobal("builtins", "set"): functools.partial(_set, set),
     PickleGlobal("builtins", "frozenset"): functools.partial(_set, frozenset),
-    PickleGlobal("builtins", "bytes"): _bytes,
-    PickleGlobal("builtins", "bytearray"): _bytes,
+    **rule_for(["builtins"], ["bytes", "bytearray"], _bytes),
     PickleGlobal("_codecs", "encode"): _bytes,
-    **{
-        PickleGlobal("builtins", c.__name__): functools.partial(_call_builtin, c)
-        for c in (complex, slice, range)
-    },
-    **{
-        PickleGlobal("builtins", n): reject_call
-        for n in ("object", "tuple", "list", "int", "float")
-    },
-    PickleGlobal("builtins", "xrange"): functools.partial(_call_builtin, range),
+    PickleGlobal("builtins", "complex"): functools.partial(_call_builtin, complex),
+    PickleGlobal("builtins", "slice"): functools.partial(_call_builtin, slice),
+    **rule_for(["builtins"], ["range", "xrange"], functools.partial(_call_builtin, range)),
+    **rule_for(["builtins"], ["object", "tuple", "list", "int", "float"], reject_call),
     PickleGlobal("copyreg", "_reconstructor"): _reconstructor,
     PickleGlobal("collections", "OrderedDict"): _ordered_dict,
     PickleGlobal("collections", "defaultdict"): _default_dict,
-    PickleGlobal("flax.core", "FrozenDict"): _frozen_dict,
-    PickleGlobal("flax.core.frozen_dict", "FrozenDict"): _frozen_dict,
+    **rule_for(["flax.core", "flax.core.frozen_dict"], ["FrozenDict"], _frozen_dict),
     PickleGlobal("flax.nnx.statelib", "State"): _nnx_state,
     PickleGlobal("flax.nnx.tracers", "TraceState"): reject_call,
     **dict.fromkeys(HAIKU_MAPPINGS, _dict),

@@ -23,6 +23,11 @@ _BASE_BUDGET = 1_000_000
 _BUDGET_PER_BYTE = 4
 
 
+def rule_for(modules: list[str], names: list[str], rule: Rule) -> dict[PickleGlobal, Rule]:
+    """Returns a table that gives `rule` to each of these names in each of these modules."""
+    return {PickleGlobal(module, name): rule for module in modules for name in names}
+
+
 class Resolver:
     """Resolves the records of one pickle. Calling it with a record returns that record's value.
 
@@ -63,7 +68,12 @@ class Resolver:
         )
 
     def __call__(self, record: Any) -> Any:
-        self._count_value()
+        self._budget -= 1
+        if self._budget < 0:
+            raise CheckpointError(
+                f"{self.reader.location} expands to over {_BASE_BUDGET:,} values more than its "
+                "size allows, by repeating references."
+            )
         if isinstance(record, OldString):
             try:
                 return record.decode()
@@ -77,14 +87,6 @@ class Resolver:
             return self.resolved[record]
         with self.nested():
             return self._resolve_compound(record)
-
-    def _count_value(self) -> None:
-        self._budget -= 1
-        if self._budget < 0:
-            raise CheckpointError(
-                f"{self.reader.location} expands to over {_BASE_BUDGET:,} values more than its "
-                "size allows, by repeating references."
-            )
 
     @contextlib.contextmanager
     def nested(self) -> Iterator[None]:

@@ -9,26 +9,22 @@ import functools
 import json
 import math
 import struct
-from collections.abc import Mapping
 from typing import Any
 
 from jaxckpt._errors import CheckpointError, CorruptError
-from jaxckpt._formats.lazy import lazy_array, read_array
+from jaxckpt._formats.lazy import contiguous_array, fill_from
 from jaxckpt._formats.parsing import check_header_size, cut_short, parsing
 from jaxckpt._formats.source import Source
 from jaxckpt._storage.checksums import digest
 from jaxckpt._storage.location import Location, Reader
 from jaxckpt._tree import codec
 from jaxckpt._tree.dtypes import HostArray, as_bytes, checked_shape, dtype_from_name
-from jaxckpt._tree.nodes import Array, Branch, Data, Node, arrays, leaves, path_name
+from jaxckpt._tree.nodes import Array, Data, Node, arrays, arrays_at, map_arrays, path_name
 
 _DTYPES = {
     "BOOL": "bool",
-    **{
-        f"{c}{n}": f"{name}{n}"
-        for c, name in (("U", "uint"), ("I", "int"))
-        for n in (8, 16, 32, 64)
-    },
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     "BF16": "bfloat16",
     "C64": "complex64",
@@ -45,7 +41,7 @@ _VERSION = 1
 
 def _read_tensors(reader: Reader) -> tuple[dict[str, Array], dict[str, str]]:
     """Parses a file's header, and returns its tensors as lazy arrays, and its metadata."""
-    where = reader.location
+    where, fill = reader.location, fill_from(reader)
     with parsing(where, "safetensors file"):
         (length,) = struct.unpack("<Q", reader.read(0, 8))
         check_header_size(where, length)
@@ -64,8 +60,8 @@ def _read_tensors(reader: Reader) -> tuple[dict[str, Array], dict[str, str]]:
             end = position + math.prod(shape) * dtype.itemsize
             if entry["data_offsets"] != [position, end]:
                 raise ValueError(f"the offsets of {name} do not fit its shape and its neighbours")
-            read = functools.partial(read_array, reader, start + position, shape, dtype)
-            tensors[name], position = lazy_array(shape, dtype, read), end
+            tensors[name] = contiguous_array(fill, start + position, shape, dtype)
+            position = end
         if start + position > reader.size:
             raise cut_short(where, f"it has {reader.size:,} of {start + position:,} bytes")
         if start + position < reader.size:
@@ -92,17 +88,16 @@ def safetensors_source(reader: Reader) -> Source:
             raise CheckpointError(
                 f"{label} is in a newer format than jaxckpt reads. Upgrade jaxckpt."
             )
-        root, readers = codec.decode(record["tree"], label), {}
+        root, lazy = codec.decode(record["tree"], label), {}
         for node, (name, checksum) in zip(arrays(root), record["tensors"], strict=True):
             tensor = tensors.pop(name)
             if (_CODES[tensor.dtype], tensor.shape) != _stored_as(node):
                 raise ValueError(f"{name} has another dtype or shape than it was saved with")
-            readers[node] = functools.partial(
-                _read_verified, node, tensor, checksum, f"{name} in {label}"
-            )
+            read = functools.partial(_read_verified, node, tensor, checksum, f"{name} in {label}")
+            lazy[node] = dataclasses.replace(node, origin=read)
         if tensors:
             raise ValueError(f"{next(iter(tensors))} was added after it was saved")
-    return Source(label, _with_origins(root, readers))
+    return Source(label, map_arrays(lazy.__getitem__, root))
 
 
 def _read_verified(node: Array, tensor: Array, checksum: str, label: str) -> HostArray:
@@ -111,12 +106,6 @@ def _read_verified(node: Array, tensor: Array, checksum: str, label: str) -> Hos
     if digest(data) != checksum:
         raise CorruptError(f"{label} fails its checksum.")
     return data.view(node.stored_dtype).reshape(node.stored_shape)
-
-
-def _with_origins(node: Node, origins: Mapping[Array, Any]) -> Node:
-    if isinstance(node, Branch):
-        return node.map_children(lambda child: _with_origins(child, origins))
-    return dataclasses.replace(node, origin=origins[node]) if isinstance(node, Array) else node
 
 
 def _stored_as(node: Array) -> tuple[str, tuple[int, ...]]:
@@ -129,13 +118,12 @@ def export(file: Location, root: Node, data: Data) -> None:
     """Atomically writes a tree's arrays as tensors named by path, and its structure as metadata."""
     names: dict[Array, str] = {}
     taken = {_METADATA}
-    for path, leaf in leaves(root):
-        if isinstance(leaf, Array):
-            name = path_name(path).encode(errors="backslashreplace").decode()
-            while name in taken:
-                name += "~"
-            names[leaf] = name
-            taken.add(name)
+    for path, node in arrays_at(root):
+        name = path_name(path).encode(errors="backslashreplace").decode()
+        while name in taken:
+            name += "~"
+        names[node] = name
+        taken.add(name)
     tensors = [[name, digest(as_bytes(data[node]))] for node, name in names.items()]
     record = json.dumps({"version": _VERSION, "tree": codec.encode(root), "tensors": tensors})
     header: dict[str, Any] = {_METADATA: {_TREE: record, _TREE_CHECKSUM: digest(record.encode())}}

@@ -115,7 +115,8 @@ class Source:
             refuse_unreadable(root, self.label)
         placing = Placing.of(root, fitting.targets, device)
         boxes, nodes = placing.boxes(), arrays(root)
-        duplicates = [pair for copy in fitting.copies for pair in _paired_arrays(copy)]
+        pairs = [pair for copy in fitting.copies for pair in _paired_leaves(copy)]
+        duplicates = [(a, b) for a, b in pairs if isinstance(a, Array) and isinstance(b, Array)]
         boxes |= {second: boxes[first] for first, second in duplicates if first in boxes}
         data = dict(self.read_parts([*nodes, *(second for _, second in duplicates)], boxes))
         self._check_copies(fitting.copies, data)
@@ -126,7 +127,7 @@ class Source:
         rows = [
             (path_name(copy.path), f"differs from {path_name(copy.first_path)}")
             for copy in copies
-            if not _is_equal(copy, data)
+            if not all(_is_equal(first, second, data) for first, second in _paired_leaves(copy))
         ]
         if rows:
             raise MismatchError(
@@ -137,27 +138,19 @@ class Source:
             )
 
 
-def _paired_arrays(copy: TiedValue) -> list[tuple[Array, Array]]:
-    first, second = dict(leaves(copy.first)), dict(leaves(copy.node))
-    pairs = [(first.get(path), leaf) for path, leaf in second.items()]
-    return [(a, b) for a, b in pairs if isinstance(a, Array) and isinstance(b, Array)]
-
-
-def _is_equal(copy: TiedValue, data: HostValues) -> bool:
-    """Compares bits. What both places share with a third is compared there, and is not in here."""
+def _paired_leaves(copy: TiedValue) -> list[tuple[Array | Constant, Array | Constant]]:
+    """Pairs the two values' leaves by path. A nested shared object is compared separately."""
     first = dict(leaves(copy.first))
-    for path, leaf in leaves(copy.node):
-        other = first.get(path, leaf)
-        if isinstance(other, Constant) or isinstance(leaf, Constant):
-            if repr(getattr(other, "value", other)) != repr(getattr(leaf, "value", leaf)):
-                return False
-        elif other is not leaf and not _has_same_bits(data[other], data[leaf]):
-            return False
-    return True
+    return [(first[path], leaf) for path, leaf in leaves(copy.node) if path in first]
 
 
-def _has_same_bits(first: HostArray | Shards, second: HostArray | Shards) -> bool:
-    ours, theirs = Shards.of(first), Shards.of(second)
+def _is_equal(first: Array | Constant, second: Array | Constant, data: HostValues) -> bool:
+    """Compares two leaves bit for bit."""
+    if isinstance(first, Constant) or isinstance(second, Constant):
+        return repr(getattr(first, "value", first)) == repr(getattr(second, "value", second))
+    if first is second:
+        return True
+    ours, theirs = Shards.of(data[first]), Shards.of(data[second])
     return (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype) and all(
         np.array_equal(as_bytes(part), as_bytes(theirs.parts[box]))
         for box, part in ours.parts.items()

@@ -61,11 +61,8 @@ def steps_in(root: Location, names: Collection[str] | None = None) -> list[Numbe
             # An empty or cut file of Flax's own name is a damaged checkpoint, not something else.
             named = prefix == "checkpoint_"
             if is_orbax(place) if place.is_folder() else named or kinds.of(place) == "msgpack":
-                steps.append(
-                    NumberedCheckpoint(
-                        place, prefix, float(digits) if "." in digits else int(digits)
-                    )
-                )
+                number = float(digits) if "." in digits else int(digits)
+                steps.append(NumberedCheckpoint(place, prefix, number))
     steps.sort(key=lambda step: step.number)
     if root.path.startswith("gs://"):
         # If none is marked, they were copied there, and reading them will tell.
@@ -120,12 +117,9 @@ def read_orbax(folder: Location, only: Collection[str] | None = None) -> Any:
     listed = read_json(folder / _STEP_METADATA) if _STEP_METADATA in names else None
     handlers = listed.get("item_handlers") if isinstance(listed, dict) else None
     items = _item_names(folder)
-    if (
-        missing := [name for name in handlers if name not in items]
-        if isinstance(handlers, dict)
-        else []
-    ):
-        raise CorruptError(f"{folder} lacks the folder of its item {missing[0]}.")
+    for name in handlers if isinstance(handlers, dict) else ():
+        if name not in items:
+            raise CorruptError(f"{folder} lacks the folder of its item {name}.")
     if "metadata" in names and (folder / "metadata").is_file():
         return read_json(folder / "metadata")
     if not items:

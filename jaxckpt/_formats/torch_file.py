@@ -40,15 +40,14 @@ def read_zip(archive: ZipArchive, prefix: str) -> Any:
         )
     order = f"{prefix}byteorder"
     byte_order = archive.member(order).read(0, 6) if order in archive.entries else b"little"
+    swapped = byte_order != sys.byteorder.encode()
     member = functools.cache(archive.member)
 
     def storage(resolve: TorchResolver, call: PickleCall) -> TorchStorage:
         _, cls, key, *_ = call.args[0]
         data = member(f"{prefix}data/{resolve(key)}")
         dtype = dtype_from_name(STORAGE_DTYPES[cls.name])
-        return TorchStorage(
-            dtype, data.size, data.read_into, swapped=byte_order != sys.byteorder.encode()
-        )
+        return TorchStorage(dtype, data.size, data.read_into, swapped)
 
     pickle = member(f"{prefix}data.pkl")
     check_header_size(where, pickle.size, _MAX_PICKLE)
@@ -91,13 +90,9 @@ def read_legacy(reader: Reader, start: int = 0, end: int | None = None) -> Any:
         for key in resolve.run(keys):
             dtype = dtype_from_name(STORAGE_DTYPES[classes[key].name])
             count = struct.unpack("<Q", reader.read(start, 8))[0] if start + 8 <= end else 0
-            storages[key] = TorchStorage(
-                dtype,
-                count * dtype.itemsize,
-                _shifted(fill_from(reader), start + 8),
-                swapped=sys.byteorder != "little",
-            )
-            start += 8 + count * dtype.itemsize
+            nbytes, fill = count * dtype.itemsize, _shifted(fill_from(reader), start + 8)
+            storages[key] = TorchStorage(dtype, nbytes, fill, swapped=sys.byteorder != "little")
+            start += 8 + nbytes
             if start > end:
                 raise cut_short(reader.location, "it ends inside its tensors")
     return resolve.run(content)

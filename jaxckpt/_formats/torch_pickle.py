@@ -21,12 +21,11 @@ from jaxckpt._formats.pickle_parser import (
     PickleCall,
     PickleGlobal,
 )
-from jaxckpt._formats.pickle_resolver import Resolver, Rule
+from jaxckpt._formats.pickle_resolver import Resolver, Rule, rule_for
 from jaxckpt._formats.placeholder import Placeholder
 from jaxckpt._formats.source import Unreadable
 from jaxckpt._formats.torch_tensors import TorchStorage, tensor
 from jaxckpt._storage.location import Reader
-from jaxckpt._tree import classes
 from jaxckpt._tree.constants import is_encodable
 from jaxckpt._tree.dtypes import dtype_from_name
 
@@ -113,10 +112,8 @@ class TorchResolver(Resolver):
         # A trainer's objects often all refer to each other. Expanding every reference would take
         # exponential time, so past these limits an object's placeholder has no fields.
         self._expansions[record] += 1
-        if (
-            self._expansions[record] > _MAX_EXPANSIONS
-            or len(self._in_progress) >= _MAX_OBJECT_DEPTH
-        ):
+        is_too_deep = len(self._in_progress) >= _MAX_OBJECT_DEPTH
+        if is_too_deep or self._expansions[record] > _MAX_EXPANSIONS:
             return Placeholder(_name(record))
         self._in_progress.add(record)
         try:
@@ -140,10 +137,8 @@ class TorchResolver(Resolver):
         fields = _module_fields(self, module)
         if fields is None:
             if module is not None:
-                yield (
-                    prefix[:-1],
-                    Unreadable(f"a {_name(module)} that packs its weights; save a state dict"),
-                )
+                reason = f"a {_name(module)} that packs its weights; save a state dict"
+                yield prefix[:-1], Unreadable(reason)
             return
         non_persistent = self(fields.get("_non_persistent_buffers_set", ()))
         non_persistent = non_persistent if isinstance(non_persistent, set | list | tuple) else ()
@@ -172,11 +167,6 @@ def _module_fields(resolve: Resolver, record: Any) -> dict[str, Any] | None:
         return None
     fields = resolve.fields(state)
     return fields if {"_parameters", "_buffers", "_modules"} <= fields.keys() else None
-
-
-def names_torch(names: list[PickleGlobal]) -> bool:
-    """Whether any of a pickle's globals comes from the `torch` package."""
-    return any(classes.in_package(name.module, "torch") for name in names)
 
 
 def _tensor(resolve: Resolver, call: PickleCall) -> Any:
@@ -213,16 +203,13 @@ def _unreadable(resolve: Resolver, call: PickleCall) -> Unreadable:
     return Unreadable(_UNREADABLE[call.function.name])
 
 
-def _torch_utils_rules(rule: Rule, *names: str) -> dict[PickleGlobal, Rule]:
-    return {PickleGlobal("torch._utils", name): rule for name in names}
-
-
+_UTILS = ["torch._utils"]
 _RULES: dict[PickleGlobal, Rule] = {
-    **_torch_utils_rules(_tensor, "_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"),
-    **_torch_utils_rules(_first_argument, "_rebuild_parameter", "_rebuild_parameter_with_state"),
-    **_torch_utils_rules(_from_device, "_rebuild_xla_tensor", "_rebuild_device_tensor_from_numpy"),
-    **_torch_utils_rules(_from_device, "_rebuild_device_tensor_from_cpu_tensor"),
-    **_torch_utils_rules(_unreadable, *_UNREADABLE),
+    **rule_for(_UTILS, ["_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"], _tensor),
+    **rule_for(_UTILS, ["_rebuild_parameter", "_rebuild_parameter_with_state"], _first_argument),
+    **rule_for(_UTILS, ["_rebuild_xla_tensor", "_rebuild_device_tensor_from_numpy"], _from_device),
+    **rule_for(_UTILS, ["_rebuild_device_tensor_from_cpu_tensor"], _from_device),
+    **rule_for(_UTILS, list(_UNREADABLE), _unreadable),
     PickleGlobal("torch._tensor", "_rebuild_from_type"): _tensor_subclass,
     PickleGlobal("torch._tensor", "_rebuild_from_type_v2"): _tensor_subclass,
     PickleGlobal("torch.nn.parameter", "Parameter"): _first_argument,

@@ -29,15 +29,11 @@ class TorchStorage:
     dtype: np.dtype[Any]
     nbytes: int
     fill: Fill
-    swapped: bool = False
+    swapped: bool
 
 
 def tensor(
-    storage: TorchStorage,
-    offset: Any,
-    shape: Any,
-    strides: Any,
-    flags: dict[str, bool] | None = None,
+    storage: TorchStorage, offset: Any, shape: Any, strides: Any, flags: dict[str, bool] | None
 ) -> Array:
     """Returns a lazy array for a view of `storage`.
 

@@ -88,9 +88,8 @@ class ZipMember:
         self._archive, self._entry, reader = archive, entry, archive.reader
         self.size = entry.file_size
         self._is_uncompressed = entry.compress_type == zipfile.ZIP_STORED
-        if entry.flag_bits & 1 or not (
-            self._is_uncompressed or entry.compress_type == zipfile.ZIP_DEFLATED
-        ):
+        is_deflated = entry.compress_type == zipfile.ZIP_DEFLATED
+        if entry.flag_bits & 1 or not (self._is_uncompressed or is_deflated):
             raise CheckpointError(
                 f"{reader.location} is encrypted, or compressed by another method than deflate."
             )
