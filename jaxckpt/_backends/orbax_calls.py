@@ -11,7 +11,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 
@@ -19,8 +19,6 @@ from jaxckpt._backends.orbax_chunks import Incoming, Outgoing
 from jaxckpt._compat import files, paths
 from jaxckpt._errors import CheckpointError
 from jaxckpt._storage.location import Location
-
-_T = TypeVar("_T")
 
 # Orbax finds its own files with an unescaped glob, and TensorStore reads a backslash as a slash.
 # With either in the path, a save reports success and cannot be restored.
@@ -119,23 +117,23 @@ def _context(written: Location | None) -> Any:
 def _call(
     folder: Location,
     reach: Callable[[Location], contextlib.AbstractContextManager[str]],
-    action: Callable[[Any], _T],
-) -> _T:
+    action: Callable[[Any], object],
+) -> None:
     from etils import epath
 
     at_work, is_over = threading.Lock(), False
 
-    def run() -> _T:
+    def run() -> None:
         with at_work:
             if is_over:
                 raise concurrent.futures.CancelledError
             with reach(folder) as path, _quiet():
-                return action(epath.Path(path))
+                action(epath.Path(path))
 
     # Orbax replaces the event loop of the thread that calls it, so it gets a thread of its own.
     with concurrent.futures.ThreadPoolExecutor(1, "jaxckpt-orbax") as pool:
         try:
-            return pool.submit(run).result()
+            pool.submit(run).result()
         except CheckpointError:
             raise
         except (ValueError, RuntimeError) as error:
@@ -180,16 +178,11 @@ def _revocable_path(folder: Location) -> Iterator[str]:
     """
     is_revocable = folder.is_local and files.can_revoke_paths()
     alias = files.revocable_path(folder.path) if is_revocable else plain_path(folder)
-    with _settling_on_failure(folder), alias as path:
-        yield path
-
-
-@contextlib.contextmanager
-def _settling_on_failure(folder: Location) -> Iterator[None]:
-    """After a failure, waits until Orbax's remaining writes have stopped changing the folder."""
     try:
-        yield
+        with alias as path:
+            yield path
     except BaseException:
+        # Wait until Orbax's remaining writes have stopped changing the folder.
         before = None
         while (now := list(folder.walk())) != before:
             before = now

@@ -34,10 +34,6 @@ def _chunk_shape(tile: Shape, itemsize: int) -> Shape:
     return tuple(chunk)
 
 
-def _digest(values: HostArray) -> str:
-    return digest(as_bytes(values))
-
-
 @dataclasses.dataclass(frozen=True)
 class Outgoing:
     """What this process writes of one array."""
@@ -47,14 +43,13 @@ class Outgoing:
 
     @staticmethod
     def of(value: Shards, *, divide: bool) -> "Outgoing":
-        return Outgoing(
-            value, _chunk_shape(value.tile, value.dtype.itemsize) if divide else value.tile
-        )
+        chunk = _chunk_shape(value.tile, value.dtype.itemsize) if divide else value.tile
+        return Outgoing(value, chunk)
 
     def digests(self) -> list[tuple[int, str]]:
         """Returns the place and the checksum of each chunk."""
         return [
-            (place, _digest(shards.view(part, box, cell)))
+            (place, digest(as_bytes(shards.view(part, box, cell))))
             for box, part in self.value.parts.items()
             for place, cell in shards.cells(box, self.value.shape, self.chunk)
         ]
@@ -135,7 +130,7 @@ class Incoming:
         return None
 
     def _accept(self, place: int, cell: Box, values: HostArray, is_in_place: bool) -> None:
-        if _digest(values) != self.digests[place]:
+        if digest(as_bytes(values)) != self.digests[place]:
             raise CorruptError(f"{self.label} fails its checksum.")
         if not is_in_place:
             self.result.fill(cell, values)

@@ -21,7 +21,7 @@ from jaxckpt._storage.manifest import Contents
 from jaxckpt._tree import classes
 from jaxckpt._tree.constants import decode_constant, encode_constant
 from jaxckpt._tree.dtypes import EXTENDED, HostArray, aligned_empty, as_bytes
-from jaxckpt._tree.nodes import Array, Branch, Constant, Node, arrays, is_none
+from jaxckpt._tree.nodes import Array, Branch, Constant, Node, arrays
 from jaxckpt._tree.shards import Boxes, HostValues, Shards, joined, shape_of, whole_box
 
 ALWAYS_WRITTEN = ("params", "model_state", "optimizer_state", "epoch", "tree")
@@ -50,7 +50,8 @@ def write_part(
     files = {}
     layout: dict[str, list[Any]] = {}
     for name, node in items.items():
-        if name in ALWAYS_WRITTEN or not _is_unset(node):
+        is_unset = isinstance(node, Branch) and not node.children
+        if name in ALWAYS_WRITTEN or not is_unset:
             layout[name] = []
             pieces = functools.partial(_pieces, node, data, layout[name])
             size = sum(array.nbytes for array in arrays(node))
@@ -63,10 +64,6 @@ def join_parts(folder: Location, items: Mapping[str, Node], parts: Sequence[Cont
     return only
 
 
-def _is_unset(node: Node) -> bool:
-    return is_none(node) or (isinstance(node, Branch) and not node.children)
-
-
 def read(
     folder: Location, contents: Contents, names: Collection[str], wanted: Set[Array], boxes: Boxes
 ) -> HostValues:
@@ -75,15 +72,13 @@ def read(
         nodes, file = arrays(contents.items[name]), folder / f"{name}.pkl"
         if wanted.isdisjoint(nodes) and (nodes or file.name not in contents.files):
             continue
-        offsets = contents.layout.get(name, [])
-        if file.name not in contents.files or not _in_bounds(
-            nodes, offsets, contents.files[file.name].size
-        ):
+        offsets, expected = contents.layout.get(name, []), contents.files.get(file.name)
+        if expected is None or not _in_bounds(nodes, offsets, expected.size):
             raise CorruptError(f"The manifest places arrays outside {file}.")
-        checksums.check_size(file, contents.files[file.name])
+        checksums.check_size(file, expected)
         placed = {node: at for node, at in zip(nodes, offsets, strict=True) if node in wanted}
         is_whole = len(placed) == len(nodes) and boxes.keys().isdisjoint(nodes)
-        data |= _read_arrays(file, contents.files[file.name], placed, boxes, is_whole)
+        data |= _read_arrays(file, expected, placed, boxes, is_whole)
     return data
 
 

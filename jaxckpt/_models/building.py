@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxckpt._compat import jax_versions
+from jaxckpt._compat import flax_versions, jax_versions
 from jaxckpt._errors import MismatchError
 from jaxckpt._models import nnx, pytorch, stateful
 from jaxckpt._models.flattening import AbstractRef, Identity
@@ -24,7 +24,6 @@ from jaxckpt._tree.nodes import Array, Branch, Constant, Node
 from jaxckpt._typing import PyTree
 
 _LOG = logging.getLogger("jaxckpt")
-_Undo = Callable[[], object]
 
 
 @dataclasses.dataclass
@@ -45,7 +44,7 @@ class Builder:
     _placed: Placed = dataclasses.field(default_factory=dict)
     _built: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
     _changes: list[Callable[[], None]] = dataclasses.field(default_factory=list)
-    _undos: list[_Undo] = dataclasses.field(default_factory=list)
+    _undos: list[Callable[[], object]] = dataclasses.field(default_factory=list)
 
     def build(self, root: Node, placed: Placed) -> PyTree:
         """Returns the tree that `root` describes, given the final value of each array."""
@@ -160,8 +159,9 @@ class Builder:
         nnx.set_attributes(node, values)
 
     def _set_variable(self, variable: Any, value: Any) -> None:
-        self._undos.append(functools.partial(nnx.set_value, variable, nnx.value_of(variable)))
-        nnx.set_value(variable, value)
+        before = flax_versions.raw_value(variable)
+        self._undos.append(functools.partial(flax_versions.set_raw_value, variable, before))
+        flax_versions.set_raw_value(variable, value)
 
     def _set_ref(self, ref: Any, value: Any) -> None:
         value = value if isinstance(value, jax.Array | np.ndarray) else np.asarray(value, ref.dtype)

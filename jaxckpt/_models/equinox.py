@@ -43,29 +43,21 @@ CONVENTIONS = LayerConventions()
 
 def without_settings(tree: Any) -> Any:
     """Returns `tree` with None in place of every non-array leaf of its Equinox modules."""
-    if "equinox" not in sys.modules:
+    if (equinox := sys.modules.get("equinox")) is None:
         return tree
 
     def arrays_of(node: Any) -> Any:
-        if not is_module(node):
-            return node
-        import equinox
-
-        return equinox.filter(node, equinox.is_array)
+        return equinox.filter(node, equinox.is_array) if is_module(node) else node
 
     return jax.tree.map(arrays_of, tree, is_leaf=is_module)
 
 
 def with_settings(tree: Any, like: Any) -> Any:
     """The inverse of `without_settings`, with the missing leaves taken from `like`."""
-    if "equinox" not in sys.modules:
+    if (equinox := sys.modules.get("equinox")) is None:
         return tree
 
     def combined(node: Any, original: Any) -> Any:
-        if not is_module(node):
-            return node
-        import equinox
-
-        return equinox.combine(node, original)
+        return equinox.combine(node, original) if is_module(node) else node
 
     return jax.tree.map(combined, tree, like, is_leaf=is_module)

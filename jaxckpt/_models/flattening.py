@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxckpt._compat import jax_versions
+from jaxckpt._compat import flax_versions, jax_versions
 from jaxckpt._errors import CheckpointError, warn
 from jaxckpt._models import equinox, nnx, pytorch, stateful
 from jaxckpt._tree.flatten import Flattener
@@ -96,13 +96,10 @@ def places_of_shared(node: Node, path: Path = ()) -> Iterator[tuple[Hashable, Pa
             yield from places_of_shared(child, (*path, key))
 
 
-def _object_array_node(value: Any, saving: bool) -> Branch | None:
-    """Returns a childless node for an object array of plain values, or None for anything else."""
+def _is_plain_object_array(value: Any) -> bool:
     if not isinstance(value, np.ndarray) or value.dtype.kind not in "OT":
-        return None
-    if not all(isinstance(item, str | bytes | int | float | None) for item in value.flat):
-        return None
-    return Branch("list", {}, {"shape": list(value.shape)}, None if saving else value)
+        return False
+    return all(isinstance(item, str | bytes | int | float | None) for item in value.flat)
 
 
 def _is_code(value: Any) -> bool:
@@ -125,25 +122,24 @@ class _ModelFlattener(Flattener, abc.ABC):
             return self.graph_node(value, path, depth)
         if kind == "variable":
             return self.variable(value, value, path, depth)
-        return self.plain_container(value, kind, path, depth)
+        return super().container(value, kind, path, depth)
 
     def other(self, value: Any, path: Path, depth: int, reason: str) -> Node:
         if nnx.is_graph_node(value):
             return self.graph_node(value, path, depth)
         if nnx.is_a(value, "Variable"):
-            return self.variable(value, nnx.plain_variable(value), path, depth)
+            # A hijax variable is not a pytree, so an ordinary copy is flattened in its place.
+            plain = nnx.variable_like(value, flax_versions.raw_value(value), hijax=False)
+            return self.variable(value, plain, path, depth)
         if jax_versions.is_ref(value) or isinstance(value, AbstractRef):
             return self.ref(value, path, depth)
-        object_array = _object_array_node(value, self.saving)
-        if object_array is not None:
-            object_array.children.update(self.children(enumerate(value.flat), "list", path, depth))
-            return object_array
+        if _is_plain_object_array(value):
+            items = self.children(enumerate(value.flat), "list", path, depth)
+            origin = None if self.saving else value
+            return Branch("list", items, {"shape": list(value.shape)}, origin)
         if stateful.accessors(value) is not None:
             return self.stateful_object(value, path, depth)
         return self.unknown(value, path, depth, reason)
-
-    def plain_container(self, value: Any, kind: BranchKind, path: Path, depth: int) -> Node:
-        return super().container(value, kind, path, depth)
 
     @abc.abstractmethod
     def unknown(self, value: Any, path: Path, depth: int, reason: str) -> Node: ...
@@ -192,10 +188,10 @@ class _SavingFlattener(_ModelFlattener):
             }
         return {key: node for key, node in children.items() if node is not _ALREADY_STORED}
 
-    def plain_container(self, value: Any, kind: BranchKind, path: Path, depth: int) -> Node:
+    def container(self, value: Any, kind: BranchKind, path: Path, depth: int) -> Node:
         outer = self.within_class
         self.within_class = outer or kind == "object"
-        node = super().plain_container(value, kind, path, depth)
+        node = super().container(value, kind, path, depth)
         self.within_class = outer
         return node
 
@@ -211,7 +207,7 @@ class _SavingFlattener(_ModelFlattener):
     def variable(self, value: Any, pytree: Any, path: Path, depth: int) -> Node:
         if self._is_repeated(value):
             return _ALREADY_STORED
-        return self.plain_container(pytree, "variable", path, depth)
+        return Flattener.container(self, pytree, "variable", path, depth)
 
     def _is_repeated(self, value: Any) -> bool:
         if self.seen is None:
@@ -278,10 +274,10 @@ class _TemplateFlattener(_ModelFlattener):
     within_plain_state: bool = False
     scopes: Iterator[int] = dataclasses.field(default_factory=lambda: itertools.count(1))
 
-    def plain_container(self, value: Any, kind: BranchKind, path: Path, depth: int) -> Node:
+    def container(self, value: Any, kind: BranchKind, path: Path, depth: int) -> Node:
         outer = self.within_plain_state
         self.within_plain_state = outer or (kind == "state" and not self.within_root)
-        node = super().plain_container(value, kind, path, depth)
+        node = super().container(value, kind, path, depth)
         self.within_plain_state = outer
         return node
 
@@ -298,18 +294,19 @@ class _TemplateFlattener(_ModelFlattener):
         return self._with_identity(value, node)
 
     def variable(self, value: Any, pytree: Any, path: Path, depth: int) -> Node:
-        def node() -> Branch:
-            child = self.visit(nnx.value_of(pytree), path, depth + 1)
-            return Branch("variable", {"value": child}, origin=value)
-
-        return self._with_identity(value, node)
+        return self._holding(value, flax_versions.raw_value(pytree), path, depth)
 
     def ref(self, value: Any, path: Path, depth: int) -> Node:
-        def node() -> Branch:
-            array = self.visit(_contents(value), path, depth + 1)
-            return Branch("variable", {"value": array}, origin=value)
+        return self._holding(value, _contents(value), path, depth)
 
-        return self._with_identity(value, node)
+    def _holding(self, holder: Any, contents: Any, path: Path, depth: int) -> Node:
+        """Returns the node for a variable or a `jax.Ref`, given the value that it holds."""
+
+        def node() -> Branch:
+            child = self.visit(contents, path, depth + 1)
+            return Branch("variable", {"value": child}, origin=holder)
+
+        return self._with_identity(holder, node)
 
     def stateful_object(self, value: Any, path: Path, depth: int) -> Node:
         identity = Identity(None, id(value)) if self.in_place else None

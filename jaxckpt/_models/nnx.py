@@ -202,22 +202,7 @@ def set_attributes(node: Any, values: Mapping[Hashable, Any]) -> None:
     vars(node).update({flax_versions.attribute_key(node, k): v for k, v in values.items()})
 
 
-def plain_variable(variable: Any) -> Any:
-    """Returns a copy of a hijax variable as an ordinary one, which is a pytree."""
-    metadata = {**variable.get_metadata(), "hijax": False}
-    return flax_versions.variable_type(variable).from_metadata(value_of(variable), metadata)
-
-
-def variable_like(variable: Any, value: Any) -> Any:
+def variable_like(variable: Any, value: Any, **changed_metadata: Any) -> Any:
     """Returns a new variable with the class and metadata of `variable`."""
-    return flax_versions.variable_type(variable).from_metadata(value, dict(variable.get_metadata()))
-
-
-def value_of(variable: Any) -> Any:
-    """Returns what a variable holds, without running its hooks."""
-    return flax_versions.raw_value(variable)
-
-
-def set_value(variable: Any, value: Any) -> None:
-    """Sets what a variable holds, without running its hooks."""
-    flax_versions.set_raw_value(variable, value)
+    metadata = {**variable.get_metadata(), **changed_metadata}
+    return flax_versions.variable_type(variable).from_metadata(value, metadata)

@@ -14,7 +14,7 @@ from jaxckpt._models.layers import LayerConfig, LayerConventions
 from jaxckpt._models.model import Form, Model, Place, Purpose
 from jaxckpt._tree.assemble import assemble
 from jaxckpt._tree.flatten import flatten
-from jaxckpt._tree.nodes import Array, Branch, Constant, Node, Path, child_path, path_name
+from jaxckpt._tree.nodes import Array, Branch, Constant, Node, Path, map_arrays, path_name
 from jaxckpt._tree.shards import Shape
 
 
@@ -75,11 +75,6 @@ def purpose_of(form: Form, path: Path, array: Array, box: Any) -> Purpose:
     return "parameter" if form == "tree" else _ADAPTERS[form].purpose(path, box)
 
 
-def rebuild(form: Form, tree: Any, graph: Any) -> Any:
-    """Returns the model that `model_of` took apart, with the weights `tree`."""
-    return tree if form == "tree" else _ADAPTERS[form].rebuild(tree, graph)
-
-
 def arrays_of(node: Node, path: Path = (), box: Any = None) -> Iterator[tuple[Path, Array, Any]]:
     """Yields each array with its path, and the NNX variable or Linen metadata that wraps it."""
     if isinstance(node, Array):
@@ -87,7 +82,7 @@ def arrays_of(node: Node, path: Path = (), box: Any = None) -> Iterator[tuple[Pa
     elif isinstance(node, Branch):
         is_box = node.kind == "variable" or linen.is_box(node)
         for key, child in node.children.items():
-            here = path if is_box else child_path(path, node.kind, key)
+            here = path if is_box else (*path, key)
             yield from arrays_of(child, here, node.origin if is_box else box)
 
 
@@ -167,7 +162,8 @@ class ModelWeights:
         """Returns a model of the same form, with `values` in place of the named leaves."""
         values = {**self.own_values(self.leaves.keys() - values.keys()), **values}
         nodes = {leaf.node: Constant(values[name]) for name, leaf in self.leaves.items()}
-        return rebuild(self.form, assemble(replaced(self.root, nodes), {}), self.model)
+        tree = assemble(replaced(self.root, nodes), {})
+        return tree if self.form == "tree" else _ADAPTERS[self.form].rebuild(tree, self.model)
 
 
 def open_weights(given: Any) -> ModelWeights:
@@ -188,7 +184,4 @@ def _own_value(leaf: WeightLeaf) -> Any:
 
 def replaced(node: Node, nodes: Mapping[Array, Node]) -> Node:
     """Returns `node` with each array replaced by its entry in `nodes`, or else by its value."""
-    if isinstance(node, Branch):
-        children = {key: replaced(child, nodes) for key, child in node.children.items()}
-        return dataclasses.replace(node, children=children)
-    return nodes.get(node, Constant(node.origin)) if isinstance(node, Array) else node
+    return map_arrays(lambda array: nodes.get(array, Constant(array.origin)), node)
