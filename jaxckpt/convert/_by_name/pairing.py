@@ -172,7 +172,7 @@ class _ShapeKey:
             layer.kind,
             layer.summary(),
             tuple((role, layer.shape(role)) for role in roles),
-            layer.main_leaf.parts[-1] if hasattr(layer, "main_leaf") else bool(layer.fold),
+            layer.main_leaf.parts[-1] if hasattr(layer, "main_leaf") else len(layer.stored()),
             layer.config.operation,
             layer.config.attributes.get("transpose_kernel"),
             entry.fused_slice,

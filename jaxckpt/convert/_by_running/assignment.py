@@ -48,7 +48,6 @@ class Assignment:
         self.matching, self.graph, self.tolerance = matching, graph, tolerance
         self.chosen: dict[Slot, Choice] = {}
         self._holders: dict[str, set[Slot]] = {}
-        self._read = matching.tensors.folded().reader(matching.tensors.read)
         for leaf, value in graph.leaves.items():
             graph.pin(value, self._stand_in(leaf))
 
@@ -86,8 +85,8 @@ class Assignment:
             self.graph.pin(self.graph.leaves[leaf], composed if parts else self._stand_in(leaf))
 
     def _leaf_value(self, leaf: WeightLeaf, parts: list[Part]) -> jax.Array:
-        values = compose(leaf.name, leaf.shape, leaf.node.stored_dtype, parts, self._read)
-        return jnp.asarray(values)
+        read = self.matching.tensors.read
+        return jnp.asarray(compose(leaf.name, leaf.shape, leaf.node.stored_dtype, parts, read))
 
     def _stand_in(self, leaf: WeightLeaf) -> Callable[[], Any]:
         """Returns a function that makes an unmatched leaf: its own value, or a neutral one."""

@@ -87,9 +87,11 @@ def match_by_running(
 
 
 def _unused(matching: Matching, names: list[str]) -> list[str]:
-    identity = matching.tensors.identity
-    used = {identity(name) for match in matching.matches for name in match.stored()}
-    return [name for name in names if identity(name) not in used]
+    tensors = matching.tensors
+    parts = [part for match in matching.matches for leaf in match.parts.values() for part in leaf]
+    read = [part.tensor for part in parts if part.tensor is not None]
+    used = {tensors.identity(name) for tensor in read for name in tensors.folded.stored(tensor)}
+    return [name for name in names if tensors.identity(name) not in used]
 
 
 def _unfilled(matching: Matching, graph: Graph) -> list[WeightLeaf]:

@@ -15,12 +15,13 @@ from jaxckpt.convert._transforms.views import Transforms, view, write
 
 def to_tensors(plan: Plan, leaves: Mapping[str, Any]) -> Iterator[tuple[str, HostArray]]:
     """Yields every tensor that the leaves, a tie or a stored constant determine completely."""
-    used, shapes = plan.used(), {name: spec.shape for name, spec in plan.tensors.items()}
+    used = plan.used()
     made: dict[str, HostArray] = {}
     for tensor, parts in _uses(plan, leaves).items():
         stored = plan.folded.shaped_like(tensor)
         if used[stored] >= 1:
-            made |= plan.folded.unfold(tensor, _gathered(plan, stored, parts, leaves), shapes)
+            values, norm = _gathered(plan, stored, parts, leaves), plan.folded.get(tensor)
+            made |= norm.invert(values, plan.shape_of(norm.gain)) if norm else {tensor: values}
     for name, spec in plan.tensors.items():
         if spec.tied_to is not None and spec.tied_to in made:
             other = made[spec.tied_to]

@@ -137,10 +137,10 @@ def _parts(source: SourceLayer, target: TargetLayer, layout: Layout) -> LeafPart
     parts: LeafParts = {}
     if GAIN_ROLE in target.leaves:
         # The target applies the weight norm itself, so it takes the two tensors unfolded.
-        if source.fold is None:
+        if weight not in source.folded:
             return None
-        parts[target.leaves[GAIN_ROLE]] = part(source.fold.gain, [Reshape((-1,)), *per_output])
-        weight = source.fold.direction
+        gain, weight = source.folded[weight]
+        parts[target.leaves[GAIN_ROLE]] = part(gain, [Reshape((-1,)), *per_output])
     after = inputs if layout.out_first else 1
     before = target.size() // wanted // after
     parts[target.main_leaf] = part(weight, layout.kernel_transforms(source.shape()), before, after)

@@ -29,11 +29,6 @@ class LayerMatch:
     parts: LeafParts = dataclasses.field(compare=False)
     zeros: tuple[Part, ...] = ()
 
-    def stored(self) -> list[str]:
-        """Returns the names of the stored tensors that this match uses."""
-        used = {part.tensor for parts in self.parts.values() for part in parts}
-        return [*(self.source.fold or ()), *filter(used.__contains__, self.source.stored())]
-
 
 class LayerKind:
     """How to recognise and convert one kind of layer. Subclasses override what they need."""

@@ -11,7 +11,7 @@ from jaxckpt.convert._layers.source import SourceLayer, source_modules
 from jaxckpt.convert._layers.target import TargetLayer
 from jaxckpt.convert._sources.constants import NonWeight, recognise_constant
 from jaxckpt.convert._sources.tensors import SourceTensors
-from jaxckpt.convert._transforms.weight_norm import GAIN_NAMES, FoldedWeights
+from jaxckpt.convert._transforms.weight_norm import FoldedWeights
 
 
 @dataclasses.dataclass
@@ -35,15 +35,17 @@ class Matching:
     assumptions: list[str] = dataclasses.field(default_factory=list)
     advice: list[str] = dataclasses.field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        leaf_names = [leaf.parts[-1] for leaf in self.leaves()]
+        self.tensors.folded = FoldedWeights.find(self.tensors.nodes, leaf_names)
+
     def leaves(self) -> list[WeightLeaf]:
         """Returns the target's leaves, apart from random state."""
         return [leaf for leaf in self.target.leaves.values() if leaf.purpose != "random"]
 
     def source_layers(self, names: Iterable[str]) -> list[SourceLayer]:
         """Returns the layers that the named tensors make up."""
-        takes_unfolded = any(leaf.parts[-1] in GAIN_NAMES for leaf in self.leaves())
-        folded = FoldedWeights() if takes_unfolded else self.tensors.folded()
-        return source_layers(source_modules(self.tensors, names, self.rules, folded))
+        return source_layers(source_modules(self.tensors, names, self.rules))
 
     def set_constants_aside(self) -> list[str]:
         """Fills `constants`, and returns the other tensors.

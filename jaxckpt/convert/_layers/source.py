@@ -1,6 +1,7 @@
 """The layers of the PyTorch model."""
 
 import dataclasses
+import functools
 import math
 import re
 from collections.abc import Iterable, Iterator
@@ -13,7 +14,7 @@ from jaxckpt._tree.nodes import Array, type_name
 from jaxckpt._tree.shards import Shape
 from jaxckpt.convert._layers.roles import ROLES, kind_from_shapes
 from jaxckpt.convert._sources.tensors import SourceTensors
-from jaxckpt.convert._transforms.weight_norm import FoldedWeights, WeightNorm
+from jaxckpt.convert._transforms.weight_norm import FoldedWeights
 
 
 class RenameRule(NamedTuple):
@@ -40,7 +41,7 @@ class SourceLayer:
             belongs to no known layer. A bare tensor has the role "weight".
         tensors: The name of the tensor in each role.
         nodes: The shape and dtype of the tensor in each role.
-        fold: How the weight is computed from stored tensors, if it is not stored itself.
+        folded: The source's weights that are computed from several stored tensors.
         is_packed_qkv: Whether this is the stacked input projection of a `MultiheadAttention`.
     """
 
@@ -52,7 +53,7 @@ class SourceLayer:
     nodes: dict[str, Array]
     config: LayerConfig
     rename_rule: RenameRule
-    fold: WeightNorm | None = None
+    folded: FoldedWeights
     is_packed_qkv: bool = False
 
     def shape(self, role: str = "weight") -> Shape:
@@ -63,8 +64,7 @@ class SourceLayer:
 
     def stored(self) -> list[str]:
         """Returns the names under which the source stores this layer's tensors."""
-        names = [name for role, name in self.tensors.items() if role != "weight" or not self.fold]
-        return [*(self.fold or ()), *names]
+        return [name for tensor in self.tensors.values() for name in self.folded.stored(tensor)]
 
     def summary(self) -> str:
         return type_name(next(iter(self.nodes.values())))
@@ -73,14 +73,9 @@ class SourceLayer:
         """Returns a bare layer for each tensor."""
         if len(self.tensors) == 1:
             return [self]
+        bare = functools.partial(dataclasses.replace, self, kind="bare")
         return [
-            dataclasses.replace(
-                self,
-                kind="bare",
-                tensors={"weight": name},
-                nodes={"weight": self.nodes[role]},
-                fold=self.fold if role == "weight" else None,
-            )
+            bare(tensors={"weight": name}, nodes={"weight": self.nodes[role]})
             for role, name in self.tensors.items()
         ]
 
@@ -96,16 +91,12 @@ class SourceModule:
     """
 
     tensors: SourceTensors
-    folded: FoldedWeights
     torch_name: str
     name: str
     ungrouped: dict[str, str]
 
-    def node(self, tensor: str) -> Array:
-        return self.tensors.nodes[self.folded.shaped_like(tensor)]
-
     def shape(self, last_name: str) -> Shape:
-        return self.node(self.ungrouped[last_name]).shape
+        return self.tensors.node(self.ungrouped[last_name]).shape
 
     def name_pattern(self) -> str:
         """Returns a regex for the module's part of a tensor's name."""
@@ -123,10 +114,10 @@ class SourceModule:
             self.torch_name,
             kind,
             roles,
-            {role: self.node(name) for role, name in roles.items()},
+            {role: self.tensors.node(name) for role, name in roles.items()},
             config,
             rule,
-            self.folded.get(roles.get("weight", "")),
+            self.tensors.folded,
         )
 
     def take_standard_layers(self) -> Iterator[SourceLayer]:
@@ -153,10 +144,10 @@ class SourceModule:
 
 
 def source_modules(
-    tensors: SourceTensors, names: Iterable[str], rules: NameRules, folded: FoldedWeights
+    tensors: SourceTensors, names: Iterable[str], rules: NameRules
 ) -> list[SourceModule]:
     """Groups the named tensors by module, in their order."""
-    weight_of = {stored: name for name in folded for stored in folded.stored(name)}
+    weight_of = {stored: name for name, norm in tensors.folded.items() for stored in norm}
     groups: dict[tuple[str, str], dict[str, str]] = {}
     for name in dict.fromkeys(weight_of.get(name, name) for name in names):
         renamed = rules.renamed(name)
@@ -165,7 +156,7 @@ def source_modules(
         group = groups.setdefault((name.rpartition(".")[0], module), {})
         if group.setdefault(last, name) != name:
             raise CheckpointError(f"rename gives {group[last]} and {name} the same name.")
-    return [SourceModule(tensors, folded, *both, group) for both, group in groups.items()]
+    return [SourceModule(tensors, *both, group) for both, group in groups.items()]
 
 
 def dotted(*parts: str) -> str:

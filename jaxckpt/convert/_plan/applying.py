@@ -26,7 +26,7 @@ def to_leaves(
         borrowed: Whether `read` returns views of the caller's memory, which must be copied.
     """
     # Leaves that come from the same tensor are made in a row, so caching one tensor is enough.
-    read = functools.lru_cache(maxsize=1)(plan.folded.reader(read))
+    read = functools.lru_cache(maxsize=1)(read)
     for part in plan.zeros:
         if part.tensor is not None and view(read(part.tensor), part.take).any():
             raise ConversionError(

@@ -20,7 +20,7 @@ _STATISTICS = ("running_mean", "running_var")
 
 def build_plan(matching: Matching) -> tuple[Plan, Report]:
     """Returns a plan for the leaves that are completely filled, and a report on every leaf."""
-    tensors, folded = matching.tensors, matching.tensors.folded()
+    tensors, folded = matching.tensors, matching.tensors.folded
     skipped = SkippedNames(matching.rules)
     for target, source in matching.mismatched.items():
         skipped.add_if_named([*target.leaves.values()], source.stored())

@@ -51,12 +51,14 @@ def fillable_leaves(
 ) -> list[str]:
     """Checks `tensors` against the plan, and returns the leaves that they can fill.
 
-    If `tensors` has only one of two tied names, the other is added to it.
+    If `tensors` has only one of two tied names, the other is added to it. It also gets the
+    plan's folded weights, so that it can read every tensor that a recipe names.
 
     Args:
         strict: Whether extra tensors are an error, and missing ones always are.
         have_values: The leaves whose tensors may be missing if `strict` is false.
     """
+    tensors.folded = plan.folded
     used, rows = plan.used(), []
     for name, spec in plan.tensors.items():
         pair = [name, spec.tied_to or name]

@@ -19,7 +19,7 @@ from jaxckpt.convert._transforms.views import (
     transform_from_json,
     transform_to_json,
 )
-from jaxckpt.convert._transforms.weight_norm import FoldedWeights
+from jaxckpt.convert._transforms.weight_norm import FoldedWeights, WeightNorm
 
 _FORMAT, _VERSION = "jaxckpt-mapping", 1
 
@@ -105,7 +105,7 @@ def plan_from_json(text: str | bytes, where: str) -> Plan:
             TARGET_FORMS[TARGET_FORMS.index(body["form"])],
             {path_name(recipe.path): recipe for recipe in recipes},
             dict(_spec(**entry) for entry in body["tensors"]),
-            FoldedWeights.from_json(body["folded"]),
+            FoldedWeights((name, WeightNorm(*stored)) for name, stored in body["folded"].items()),
             tuple(_part(**entry) for entry in body["zeros"]),
             tuple(body["kept"]),
             tuple(body["parameters"]),

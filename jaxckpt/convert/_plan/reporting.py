@@ -52,7 +52,7 @@ def _add_leaves(report: Report, matching: Matching, plan: Plan, skipped: Skipped
         if name in plan.recipes:
             tensors = plan.recipes[name].tensors()
             add_path(report, "loaded", name, f"from {some(tensors, 3) or 'a constant'}")
-            nodes = [matching.tensors.nodes[plan.folded.shaped_like(tensor)] for tensor in tensors]
+            nodes = [matching.tensors.node(tensor) for tensor in tensors]
             if any(n.stored_dtype.itemsize > leaf.node.stored_dtype.itemsize for n in nodes):
                 narrowed.append(name)
         elif name in skipped.leaves or (leaf.purpose == "other" and name not in mismatched):

@@ -39,12 +39,14 @@ def read_torch(source: PathLike, *, key: str | None = None) -> Mapping[str, Host
         >>> list(weights), weights["weight"].shape
         (['weight', 'bias'], (2, 4))
     """
-    return with_source(
-        source, lambda found: find_weights(found, key), ReadOptions(placeholders=True)
-    )
+
+    def open_lazily(found: Source) -> LazyTensors:
+        return LazyTensors(found.label, find_weights(found, key))
+
+    return with_source(source, open_lazily, ReadOptions(placeholders=True))
 
 
-def find_weights(source: Source, key: str | None) -> LazyTensors:
+def find_weights(source: Source, key: str | None) -> dict[str, Array]:
     """Returns the one state dict in `source`, or under its `key`. Raises if there are several."""
     if source.is_own_save:
         raise CheckpointError(f"{source.label} is a jaxckpt save. Read it with jaxckpt.load.")
@@ -66,9 +68,7 @@ def find_weights(source: Source, key: str | None) -> LazyTensors:
     (branch,) = candidates.values()
     refuse_unreadable(branch, source.label)
     tensors = {str(name): node for name, node in branch.children.items() if isinstance(node, Array)}
-    return LazyTensors(
-        source.label, dict(zip(unwrapped(list(tensors)), tensors.values(), strict=True))
-    )
+    return dict(zip(unwrapped(list(tensors)), tensors.values(), strict=True))
 
 
 def _is_tensor(node: Node) -> bool:
@@ -109,13 +109,12 @@ def _likeliest(candidates: dict[Path, Branch]) -> dict[Path, Branch]:
 
     A step that would drop every set is left out.
     """
-    shaped = {
-        path: branch
-        for path, branch in candidates.items()
-        if any(
-            _is_tensor(node) and getattr(node, "shape", True) for node in branch.children.values()
-        )
-    } or candidates
-    return {
-        path: branch for path, branch in shaped.items() if not _is_named_as_non_weights(path)
-    } or shaped
+    shaped = {at: found for at, found in candidates.items() if not _has_only_scalars(found)}
+    candidates = shaped or candidates
+    named = {at: found for at, found in candidates.items() if not _is_named_as_non_weights(at)}
+    return named or candidates
+
+
+def _has_only_scalars(branch: Branch) -> bool:
+    tensors = filter(_is_tensor, branch.children.values())
+    return all(isinstance(tensor, Array) and not tensor.shape for tensor in tensors)

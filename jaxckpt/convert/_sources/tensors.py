@@ -26,6 +26,7 @@ class SourceTensors:
         label: How errors name the source.
         nodes: The shape and dtype of each tensor, by name.
         borrowed: Whether `read` returns views of the caller's memory.
+        folded: The weights that `node` and `read` make from several of the stored tensors.
         module: The `torch.nn.Module`, if the source is one. The fields below are empty if not.
         layer_configs: The settings of each submodule, by name.
         parameters: The trainable tensors, in the module's order.
@@ -35,16 +36,19 @@ class SourceTensors:
     label: str
     nodes: dict[str, Array]
     borrowed: bool
+    folded: FoldedWeights = dataclasses.field(default_factory=FoldedWeights)
     module: Any = None
     layer_configs: dict[str, LayerConfig] = dataclasses.field(default_factory=dict)
     parameters: dict[str, "weakref.ref[Any]"] = dataclasses.field(default_factory=dict)
     torch_names: dict[str, str] = dataclasses.field(default_factory=dict)
 
-    def read(self, name: str) -> HostArray:
-        return Source(self.label, self.nodes[name]).lookup()(self.nodes[name])
+    def node(self, name: str) -> Array:
+        return self.nodes[self.folded.shaped_like(name)]
 
-    def folded(self) -> FoldedWeights:
-        return FoldedWeights.find(self.nodes)
+    def read(self, name: str) -> HostArray:
+        if name in self.folded:
+            return self.folded[name].apply(self.read)
+        return Source(self.label, self.nodes[name]).lookup()(self.nodes[name])
 
     def identity(self, name: str) -> Hashable:
         """Returns a key that is equal for two names if they are tied to the same tensor."""
@@ -89,8 +93,8 @@ def open_tensors(source: Any, key: str | None) -> SourceTensors:
             f"not of type {type(source).__name__}."
         )
     label = unread(source)[0] if isinstance(source, LazyTensors) else "the state dict"
-    _, nodes = unread(find_weights(Source.of(with_nodes(source), label), key))
-    return SourceTensors(label, dict(nodes), borrowed=not isinstance(source, LazyTensors))
+    nodes = find_weights(Source.of(with_nodes(source), label), key)
+    return SourceTensors(label, nodes, borrowed=not isinstance(source, LazyTensors))
 
 
 def _of_module(module: Any) -> SourceTensors:
@@ -100,14 +104,14 @@ def _of_module(module: Any) -> SourceTensors:
         raise ConversionError(f"The {type(module).__name__} has no parameters or buffers.")
     torch_names = dict(zip(unwrapped(list(state)), state, strict=True))
     plain = Source.of({name: with_nodes(state[own]) for name, own in torch_names.items()}, label)
-    _, nodes = unread(find_weights(plain, None))
+    nodes = find_weights(plain, None)
     standard: Any = {
         nn.Linear: "linear",
         nn.Embedding: "embedding",
         (nn.Conv1d, nn.Conv2d, nn.Conv3d): "conv",
         (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d): "conv_transpose",
     }
-    tensors = SourceTensors(label, dict(nodes), True, module, torch_names=torch_names)
+    tensors = SourceTensors(label, nodes, borrowed=True, module=module, torch_names=torch_names)
     tensors.layer_configs = {
         name: LayerConfig.of(sub, standard) for name, sub in torch_submodules(tensors).items()
     }

@@ -1,11 +1,11 @@
 """PyTorch's `weight_norm`, which stores a weight as a gain and a direction.
 
-The rest of the converter asks `FoldedWeights` which stored tensors a weight stands for, and reads
-the weight through it.
+`SourceTensors` reads a folded weight as if it were stored, so the matchers see a plain layer. `Plan`
+keeps the folded weights that it uses, and `to_torch` unfolds them.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -18,8 +18,8 @@ from jaxckpt.convert._transforms.parts import ReadTensor
 # `<name>_g` and `<name>_v`, or `parametrizations.<name>.original0` and `original1`.
 _STORED_NAME = re.compile(r"(.*[./]|)(?:(\w+)_([gv])|parametrizations\.(\w+)\.original([01]))")
 
-GAIN_NAMES = ("weight_g", "kernel_g", "g")
-"""A target with a leaf of such a name applies the norm itself, and takes both tensors unchanged."""
+# A target with a leaf of such a name applies the norm itself, and takes both tensors unchanged.
+_GAIN_NAMES = {"weight_g", "kernel_g", "g"}
 
 
 class WeightNorm(NamedTuple):
@@ -35,9 +35,9 @@ class WeightNorm(NamedTuple):
         weight: HostArray = wide * (gain.astype(np.float64) / _norm(wide, gain.shape))
         return weight.astype(direction.dtype)
 
-    def invert(self, weight: HostArray, shapes: Mapping[str, Shape]) -> dict[str, HostArray]:
+    def invert(self, weight: HostArray, gain_shape: Shape) -> dict[str, HostArray]:
         """Returns a direction and a gain that give `weight`, by name."""
-        gain = _norm(weight, shapes[self.gain]).astype(weight.dtype)
+        gain = _norm(weight, gain_shape).astype(weight.dtype)
         return {self.direction: weight, self.gain: gain}
 
 
@@ -45,7 +45,10 @@ class FoldedWeights(dict[str, WeightNorm]):
     """The weights that are computed from several stored tensors, by the weight's name."""
 
     @staticmethod
-    def find(nodes: Mapping[str, Array]) -> "FoldedWeights":
+    def find(nodes: Mapping[str, Array], leaf_names: Collection[str]) -> "FoldedWeights":
+        """Returns the weights to fold, for a target whose leaves have these last names."""
+        if _GAIN_NAMES.intersection(leaf_names):
+            return FoldedWeights()
         halves: dict[str, dict[str, str]] = {}
         for name in nodes:
             if found := _STORED_NAME.fullmatch(name):
@@ -58,10 +61,6 @@ class FoldedWeights(dict[str, WeightNorm]):
             if _is_norm_of(nodes[pair["gain"]].shape, nodes[pair["direction"]].shape)
         )
 
-    @staticmethod
-    def from_json(entries: Mapping[str, list[str]]) -> "FoldedWeights":
-        return FoldedWeights((name, WeightNorm(*stored)) for name, stored in entries.items())
-
     def stored(self, name: str) -> tuple[str, ...]:
         """Returns the stored tensors that `name` stands for: itself, unless it is folded."""
         return self.get(name, (name,))
@@ -69,16 +68,6 @@ class FoldedWeights(dict[str, WeightNorm]):
     def shaped_like(self, name: str) -> str:
         """Returns the stored tensor that has the shape and the dtype of `name`."""
         return self[name].direction if name in self else name
-
-    def reader(self, read: ReadTensor) -> ReadTensor:
-        """Extends `read`, which reads stored tensors, to the folded weights."""
-        return lambda name: self[name].apply(read) if name in self else read(name)
-
-    def unfold(
-        self, name: str, values: HostArray, shapes: Mapping[str, Shape]
-    ) -> dict[str, HostArray]:
-        """The inverse of `reader`: returns the stored tensors that give `values` for `name`."""
-        return self[name].invert(values, shapes) if name in self else {name: values}
 
 
 def _norm(weight: HostArray, shape: Shape) -> HostArray:
