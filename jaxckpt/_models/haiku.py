@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from jaxckpt._models.layers import CellLayout, LayerConventions, LeavesByModule
+from jaxckpt._models.layers import CellLayout, KernelOrder, LayerConventions, LeavesByModule
 from jaxckpt._models.model import COLLECTIONS, Model, Purpose
 from jaxckpt._tree.flatten import flatten
 from jaxckpt._tree.nodes import Branch, Node, Path, leaves, path_name
@@ -14,7 +14,8 @@ _PARAMETER_NAMES = {"w", "b", "kernel", "weight", "bias", "embedding", "embeddin
 _MOVING_AVERAGES = {"mean_ema": "mean", "var_ema": "var"}
 
 KERNEL = "w"
-"""The name of a kernel. That of a transposed convolution is `(*window, out, in)`, and flipped."""
+CONV_KERNELS = (KernelOrder(), KernelOrder(in_first=True, out_first=True, flip=True))
+"""The kernels of a convolution and of a transposed one."""
 LSTM_GATES = "igfo"
 """The order of the gates in an LSTM's one matrix, whose rows take the input and then the state."""
 LSTM_FORGET_BIAS = 1

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from jaxckpt._models.model import Place
 
@@ -68,6 +68,20 @@ LeavesByModule: TypeAlias = dict[Place, dict[str, Any]]
 
 GAIN_ROLE = "weight:gain"
 """The role of the scale that a `WeightNorm` wrapper applies to its layer's kernel."""
+
+
+class KernelOrder(NamedTuple):
+    """The order of a kernel's axes. By default `(out, in, *window)` becomes `(*window, in, out)`.
+
+    Attributes:
+        in_first: Whether the PyTorch tensor is `(in, out, *window)`.
+        out_first: Whether the JAX leaf is `(*window, out, in)`.
+        flip: Whether the window is reversed.
+    """
+
+    in_first: bool = False
+    out_first: bool = False
+    flip: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,6 +8,7 @@ import jax
 
 from jaxckpt._models.layers import (
     CellLayout,
+    KernelOrder,
     LayerConfig,
     LayerConventions,
     LeavesByModule,
@@ -73,6 +74,13 @@ CONVENTIONS = LayerConventions(
     regroup=_regroup_weight_norms,
     has_collections=True,
 )
+
+CONV_KERNELS = (
+    KernelOrder(),
+    KernelOrder(in_first=True, flip=True),
+    KernelOrder(in_first=True, out_first=True),
+)
+"""The kernels of a convolution, a transposed one, and one with `transpose_kernel=True`."""
 
 PRELU_SLOPE = "negative_slope"
 """The name of the one slope that a `PReLU` holds, in Linen and in NNX."""

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Collection, Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 
@@ -13,13 +13,6 @@ from jaxckpt._models.weights import ModelWeights, open_weights
 
 NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 """The errors from tracing a model whose Python code branches on the values of its arrays."""
-
-
-class RunnableAdapter(Protocol):
-    """What an adapter also provides if its models can be run."""
-
-    def call(self, model: Any, weights: Any, inputs: ModelInputs, hook: CallHook | None) -> Any:
-        """Returns the outputs in evaluation mode. `weights` is a copy, which may be changed."""
 
 
 def needs_inputs(model: Any) -> bool:
@@ -60,7 +53,7 @@ def run_model(
 ) -> Any:
     """Returns the model's outputs in evaluation mode, with `values` in place of its leaves."""
     # A Linen module with no parameters or statistics has variables of the form "tree".
-    adapter: RunnableAdapter = nnx if weights.form == "nnx" else linen
+    call = nnx.call if weights.form == "nnx" else linen.call
     # By default accelerators multiply float32 at a lower precision, which would hide real errors.
     with jax.default_matmul_precision("highest"):
-        return adapter.call(weights.model, weights.build(values), inputs, hook)
+        return call(weights.model, weights.build(values), inputs, hook)

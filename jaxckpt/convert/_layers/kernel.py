@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from jaxckpt._errors import ConversionError
-from jaxckpt._models import haiku
-from jaxckpt._models.layers import GAIN_ROLE
+from jaxckpt._models import haiku, linen
+from jaxckpt._models.layers import GAIN_ROLE, KernelOrder
 from jaxckpt._models.model import Form
 from jaxckpt._models.weights import conventions_of
 from jaxckpt._tree.shards import Shape
@@ -21,19 +21,9 @@ from jaxckpt.convert._transforms.layout import Layout
 from jaxckpt.convert._transforms.parts import Part
 from jaxckpt.convert._transforms.views import Reshape, Transform, simplified
 
-_MATRIX_LAYOUTS = (
-    Layout(),
-    Layout(in_first=True),
-    Layout(out_first=True),
-    Layout(in_first=True, out_first=True),
+_MATRIX_ORDERS = tuple(
+    KernelOrder(in_first, out_first) for out_first in (False, True) for in_first in (False, True)
 )
-# A convolution, a transposed one, and a transposed one with `transpose_kernel=True`.
-_FLAX_CONV_LAYOUTS = (
-    Layout(),
-    Layout(in_first=True, flip=True),
-    Layout(in_first=True, out_first=True),
-)
-_HAIKU_CONV_LAYOUTS = (Layout(), Layout(in_first=True, out_first=True, flip=True))
 
 
 class Kernel(LayerKind):
@@ -66,17 +56,14 @@ def _layouts(source: SourceLayer, target: TargetLayer, given: Layout) -> Iterato
     """Yields `given` with each order of axes that the two layers' classes, if known, allow."""
     torch_operation, flax_operation = source.config.operation, target.config.operation
     transposes_kernel = bool(target.config.attributes.get("transpose_kernel"))
-    is_haiku = target.main_leaf.parts[-1] == haiku.KERNEL
-    convolutions = _HAIKU_CONV_LAYOUTS if is_haiku else _FLAX_CONV_LAYOUTS
-    for order in _MATRIX_LAYOUTS if len(source.shape()) == 2 else convolutions:
+    library = haiku if target.main_leaf.parts[-1] == haiku.KERNEL else linen
+    for order in _MATRIX_ORDERS if len(source.shape()) == 2 else library.CONV_KERNELS:
         if torch_operation and order.in_first != (torch_operation == "conv_transpose"):
             continue
         if flax_operation and order.out_first != transposes_kernel:
             continue
         if flax_operation != "conv_transpose" or order.in_first:
-            yield dataclasses.replace(
-                given, in_first=order.in_first, out_first=order.out_first, flip=order.flip
-            )
+            yield dataclasses.replace(given, **order._asdict())
 
 
 def target_outputs(source: SourceLayer, target: TargetLayer, layout: Layout) -> int | None:

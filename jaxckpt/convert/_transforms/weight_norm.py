@@ -1,7 +1,7 @@
 """PyTorch's `weight_norm`, which stores a weight as a gain and a direction.
 
-`SourceTensors` reads a folded weight as if it were stored, so the matchers see a plain layer. `Plan`
-keeps the folded weights that it uses, and `to_torch` unfolds them.
+`SourceTensors` reads a folded weight as if it were stored, so the matchers see a plain layer.
+`Plan` keeps the folded weights that it uses, and `to_torch` unfolds them.
 """
 
 import re
