@@ -102,7 +102,7 @@ def from_torch(
     if inputs is None or tensors.module is None:
         matching = Matching(tensors, opened, rules)
         match_by_name(matching, matching.set_constants_aside(), matching.leaves())
-        return _finish(matching, None, strict, tolerance)
+        return _finish(matching, None, strict)
     if opened.model is None:
         raise CheckpointError(
             "To compare outputs on sample=, the target must be a Linen or NNX module. For "
@@ -113,16 +113,14 @@ def from_torch(
         matching = Matching(tensors, opened, rules, assumptions=[*notes])
         try:
             run = match_by_running(matching, inputs, torch_inputs, tolerance)
-            return _finish(matching, run, strict, tolerance)
+            return _finish(matching, run, strict)
         except ConversionError as error:
             failures.append(error)
     # Prefer the error from a form of the sample that the torch module could run.
     raise min(failures, key=lambda error: isinstance(error, RejectedSampleError))
 
 
-def _finish(
-    matching: Matching, run: RunResult | None, strict: bool, tolerance: float | None
-) -> Conversion:
+def _finish(matching: Matching, run: RunResult | None, strict: bool) -> Conversion:
     """Converts the matched layers, and checks the result if the models were run."""
     tensors, target = matching.tensors, matching.target
     plan, report = build_plan(matching)
@@ -134,10 +132,7 @@ def _finish(
     templates = {name: target.leaves[name].node for name in plan.recipes}
     values = context.values = to_leaves(plan, tensors.read, templates, borrowed=tensors.borrowed)
     check_gains(matching.matches, target.form, values)
-    validation = Validation()
-    if run is not None:
-        is_given = tolerance is not None
-        validation = validate(matching, run, report, differences, values, tolerance_given=is_given)
+    validation = validate(matching, run, report, differences, values) if run else Validation()
     conversion = Conversion(plan, context, report, target.build(values), validation.error)
     problems = [text for text in (leftovers(), validation.refusal) if text]
     if problems:

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Generic, TypeVar
 
 from jaxckpt._errors import CheckpointError
-from jaxckpt._models.layers import LayerConfig
 from jaxckpt._models.model import COLLECTIONS, Place
 from jaxckpt._models.weights import WeightLeaf
 from jaxckpt.convert._by_name.stacks import find_stacks
 from jaxckpt.convert._by_name.words import Words, components, words
 from jaxckpt.convert._layers.kinds import target_layers
+from jaxckpt.convert._layers.matching import Matching
 from jaxckpt.convert._layers.rules import ConversionRules
 from jaxckpt.convert._layers.source import SourceLayer
 from jaxckpt.convert._layers.target import TargetLayer
@@ -94,13 +94,10 @@ def split_entry(entry: Entry[_Layer], text: str, outputs: int) -> list[Entry[_La
 
 
 def target_entries(
-    leaves: Sequence[WeightLeaf],
-    configs: Mapping[Place, LayerConfig],
-    sources: Sequence[SourceEntry],
-    rules: ConversionRules,
-    notes: list[str],
+    matching: Matching, leaves: Sequence[WeightLeaf], sources: Sequence[SourceEntry]
 ) -> list[TargetEntry]:
-    """Returns the target's entries, and adds a sentence to `notes` for each stack it finds."""
+    """Returns the target's entries, and notes an assumption for each stack that it finds."""
+    rules, configs = matching.rules, matching.target.layer_configs
     stacks = find_stacks(leaves, [(source.words, source.layer) for source in sources])
     sliced, names = [], {}
     for leaf in leaves:
@@ -114,7 +111,7 @@ def target_entries(
             piece = leaf.slice(axis, index)
             sliced.append(piece)
             names[piece] = (len(start), (*family, number))
-    notes += [
+    matching.assumptions += [
         f"{'/'.join(start)} stacks {len(numbers)} layers along axis {axis}, in PyTorch's order."
         for start, (_, numbers, axis) in stacks.items()
     ]

@@ -47,7 +47,7 @@ def flattening_questions(
     questions = {}
     for index, kernel in enumerate(kernels if any(kernel.rank for kernel in kernels) else ()):
         pair = kernel.pair
-        if kernel.rank or _is_answered(pair):
+        if kernel.rank or pair.is_answered:
             continue
         before = kernels[:index][-1:] if ordered else []
         after = kernels[index + 1 :][:1] if ordered else []
@@ -65,14 +65,10 @@ def flattening_questions(
     }
     for pair, match in zip(pairs, matches, strict=True):
         size = math.prod(match.target.main_leaf.shape)
-        if match.source.kind == "norm" and size in flattened and not _is_answered(pair):
+        if match.source.kind == "norm" and size in flattened and not pair.is_answered:
             questions[match.source] = [flattened[size], "linear"]
     reason = "may take or give a flattened image, which only PyTorch stores channels first"
     return [LayoutQuestion(layer, reason, tuple(answers)) for layer, answers in questions.items()]
-
-
-def _is_answered(pair: EntryPair) -> bool:
-    return bool(pair.given.keys() - {"split", "join"})
 
 
 def _answers(

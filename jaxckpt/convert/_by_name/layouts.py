@@ -69,26 +69,24 @@ class EntryPair:
             if source.fused_slice is None
             or match.layout.features(layer.shape())[0] == source.outputs
         ]
-        if (
-            not found
-            and layer_matches(layer, target.layer, plain)
-            and given.keys() - {"split", "join"}
-        ):
+        pair = EntryPair(source, target, given, found)
+        if not found and pair.is_answered and layer_matches(layer, target.layer, plain):
             raise CheckpointError(
                 f"layouts: {' '.join(given)} does not fit {layer.torch_name} ({layer.summary()}) "
                 f"and {target.layer.name} ({target.layer.summary()})."
             )
-        return EntryPair(source, target, given, found)
+        return pair
+
+    @property
+    def is_answered(self) -> bool:
+        """Whether the caller has given the pair a layout, besides any `split` or `join`."""
+        return bool(self.given.keys() - {"split", "join"})
 
     @property
     def is_matrix(self) -> bool:
-        layer = self.source.layer
-        kinds = (layer.kind, self.target.layer.kind)
-        return (
-            not {"recurrent", "embedding"} & {*kinds}
-            and "norm" not in kinds
-            and (len(layer.shape()) == 2)
-        )
+        source, target = self.source.layer, self.target.layer
+        has_other_kind = {"recurrent", "embedding", "norm"} & {source.kind, target.kind}
+        return not has_other_kind and len(source.shape()) == 2
 
 
 def _has_layout(match: LayerMatch, kind: str) -> bool:
@@ -128,16 +126,13 @@ class LayoutChooser:
             and not pair.source.layer.is_packed_qkv
         ]
 
-    def choose_all(self) -> list[LayerMatch]:
-        return [self._choose(pair) for pair in self.pairs]
-
     def notes(self) -> list[str]:
         return [f"{what}: {some([*dict.fromkeys(names)])}." for what, names in self.assumed.items()]
 
     def _assume(self, what: str, pair: EntryPair) -> None:
         self.assumed.setdefault(what, []).append(pair.source.layer.torch_name)
 
-    def _choose(self, pair: EntryPair) -> LayerMatch:
+    def choose(self, pair: EntryPair) -> LayerMatch:
         first = pair.matches[0]
         if len(pair.matches) == 1 or pair.given.keys() & _IS_IN_FIRST.keys():
             return first

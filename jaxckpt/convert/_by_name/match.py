@@ -4,14 +4,8 @@ from collections.abc import Iterable, Sequence
 
 from jaxckpt._errors import ConversionError
 from jaxckpt._models.weights import WeightLeaf
-from jaxckpt.convert._by_name import advice, fusion
-from jaxckpt.convert._by_name.entries import (
-    SourceEntry,
-    TargetEntry,
-    source_entries,
-    split_entry,
-    target_entries,
-)
+from jaxckpt.convert._by_name import advice, entries, fusion
+from jaxckpt.convert._by_name.entries import SourceEntry, TargetEntry
 from jaxckpt.convert._by_name.flattening import flattening_questions
 from jaxckpt.convert._by_name.layouts import EntryPair, LayoutChooser
 from jaxckpt.convert._by_name.pairing import Pairing, fits
@@ -35,10 +29,8 @@ def match_by_name(
         ConversionError: If names and shapes allow more than one answer.
     """
     rules, ordered = matching.rules, matching.tensors.is_ordered()
-    sources = source_entries(matching.source_layers(names), rules)
-    targets = target_entries(
-        leaves, matching.target.layer_configs, sources, rules, matching.assumptions
-    )
+    sources = entries.source_entries(matching.source_layers(names), rules)
+    targets = entries.target_entries(matching, leaves, sources)
     sources = [entry for source in sources for entry in _unpacked(source, targets)]
     remedy = advice.NEVER_RAN if after_run else advice.RUN_INSTEAD
     pairing = Pairing(sources, targets, matching.assumptions)
@@ -52,7 +44,7 @@ def match_by_name(
     pairs = [EntryPair.of(source, target, rules) for target, source in pairing.pairs.items()]
     pairs.sort(key=lambda pair: position[pair.source])
     chooser = LayoutChooser([pair for pair in pairs if pair.matches])
-    matches = chooser.choose_all()
+    matches = [chooser.choose(pair) for pair in chooser.pairs]
     questions = chooser.questions + flattening_questions(chooser.pairs, matches, ordered)
     skipped = {pair.source.layer for pair in pairs if pair.source.skipped or pair.target.skipped}
     questions = [question for question in questions if question.source not in skipped]
@@ -60,9 +52,8 @@ def match_by_name(
         raise ConversionError(f"{advice.which_layout(questions)}\n{remedy}")
     matching.matches += matches
     matching.assumptions += chooser.notes()
-    matching.mismatched |= {
-        pair.target.layer: pair.source.layer for pair in pairs if not pair.matches
-    }
+    unfitting = [pair for pair in pairs if not pair.matches]
+    matching.mismatched |= {pair.target.layer: pair.source.layer for pair in unfitting}
     for target in pairing.targets:
         for source in pairing.sources:
             if not (source.skipped or target.skipped) and refusal(source.layer, target.layer):
@@ -74,6 +65,6 @@ def _unpacked(source: SourceEntry, targets: Sequence[TargetEntry]) -> list[Sourc
     layer = source.layer
     if not layer.is_packed_qkv or source.fused_slice is not None:
         return [source]
-    parts = split_entry(source, "query,key,value", layer.shape()[0])
+    parts = entries.split_entry(source, "query,key,value", layer.shape()[0])
     has_query = any(t.words[-1:] == ("query",) and fits(parts[0], t) for t in targets)
     return parts if has_query or not any(fits(source, t) for t in targets) else [source]

@@ -45,9 +45,6 @@ class Pairing:
             self._pair_equal(key, key)
         self._pair_by_shape()
 
-    def _sides(self) -> tuple[list[Entry[Any]], list[Entry[Any]]]:
-        return self.sources, self.targets
-
     def _take(self, pairs: dict[TargetEntry, SourceEntry]) -> None:
         self.pairs |= pairs
         taken = set(pairs.values())
@@ -65,13 +62,8 @@ class Pairing:
             sources[source_key(source)].append(source)
         for target in self.targets:
             targets[target_key(target)].append(target)
-        self._take(
-            {
-                found[0]: sources[key][0]
-                for key, found in targets.items()
-                if len(found) == len(sources[key]) == 1
-            }
-        )
+        unique = [key for key in targets if len(targets[key]) == len(sources[key]) == 1]
+        self._take({targets[key][0]: sources[key][0] for key in unique})
 
     def _drop_prefixes(self) -> None:
         """Removes the prefix on each side, such as `transformer`, that makes the most names equal.
@@ -93,7 +85,8 @@ class Pairing:
         (best, gain), (_, second) = [*gains.most_common(2), (None, 0), (None, 0)][:2]
         if best is None or gain <= max(plain, second):
             return
-        for entries, start in zip(self._sides(), best, strict=True):
+        sides: list[list[Entry[Any]]] = [self.sources, self.targets]
+        for entries, start in zip(sides, best, strict=True):
             for entry in entries:
                 if entry.words[: len(start)] == start:
                     self._names[entry] = entry.words[len(start) :]
@@ -113,27 +106,25 @@ class Pairing:
             for start, numbers in in_source.items()
             if start in in_target and not _count_alike(numbers, in_target[start])
         }
-        return names | {
-            source: tuple(
-                f"#{word}"
-                if isinstance(word, int) and names[source][:index] in unreliable
-                else word
-                for index, word in enumerate(names[source])
+
+        def masked(name: Words) -> Words:
+            return tuple(
+                f"#{word}" if isinstance(word, int) and name[:index] in unreliable else word
+                for index, word in enumerate(name)
             )
-            for source in self.sources
-        }
+
+        return names | {source: masked(names[source]) for source in self.sources}
 
     def _pair_by_shape(self) -> None:
         """Pairs the entries that fit only each other, looking within ever larger modules."""
         sources = [source for source in self.sources if not source.skipped]
-        fit = functools.cache(lambda source, target: fits(source.entry, target.entry))
-        kinds = [_ShapeKey(source) for source in sources]
+        targets = [target for target in self.targets if not target.skipped]
+        # Caches and other such variables are filled by name only.
+        targets = [target for target in targets if target.layer.main_leaf.purpose != "other"]
+        like, fit = _first_alike([*sources, *targets]), functools.cache(fits)
         fitting = {
-            target: [kind.entry for kind in kinds if fit(kind, own)]
-            for target in self.targets
-            # Caches and other such variables are filled by name only.
-            if not target.skipped and target.layer.main_leaf.purpose != "other"
-            for own in [_ShapeKey(target)]
+            target: [source for source in sources if fit(like[source], like[target])]
+            for target in targets
         }
         # Where the parents' names differ, the numbers of the last names have not been checked yet.
         lasts = self._mask_numbers({entry: last_name(name) for entry, name in self._names.items()})
@@ -162,41 +153,32 @@ class Pairing:
             self.notes.append(f"Matched by shape: {some(listed)}.")
 
 
-class _ShapeKey:
-    """A cache key for `fits`: entries with equal keys fit the same entries."""
+def _first_alike(entries: Sequence[Entry[Any]]) -> dict[Entry[Any], Entry[Any]]:
+    """Maps each entry to the first one that fits all the same entries, so `fits` can be cached."""
+    firsts: dict[Hashable, Entry[Any]] = {}
+    return {entry: firsts.setdefault(_shape_key(entry), entry) for entry in entries}
 
-    def __init__(self, entry: Entry[Any]) -> None:
-        self.entry, layer = entry, entry.layer
-        roles = layer.leaves if hasattr(layer, "leaves") else layer.tensors
-        self._key = (
-            layer.kind,
-            layer.summary(),
-            tuple((role, layer.shape(role)) for role in roles),
-            layer.main_leaf.parts[-1] if hasattr(layer, "main_leaf") else len(layer.stored()),
-            layer.config.operation,
-            layer.config.attributes.get("transpose_kernel"),
-            entry.fused_slice,
-            frozenset(_DIRECTIONS.intersection(entry.words)),
-        )
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ShapeKey) and self._key == other._key
-
-    def __hash__(self) -> int:
-        return hash(self._key)
+def _shape_key(entry: Entry[Any]) -> Hashable:
+    layer, is_target = entry.layer, hasattr(entry.layer, "leaves")
+    return (
+        layer.kind,
+        layer.summary(),
+        tuple((role, layer.shape(role)) for role in (layer.leaves if is_target else layer.tensors)),
+        layer.main_leaf.parts[-1] if is_target else len(layer.stored()),
+        layer.config.operation,
+        layer.config.attributes.get("transpose_kernel"),
+        entry.fused_slice,
+        frozenset(_DIRECTIONS.intersection(entry.words)),
+    )
 
 
 def fits(source: SourceEntry, target: TargetEntry) -> bool:
     """Whether the shapes let `source` fill `target`, and their RNN directions do not conflict."""
     if _DIRECTIONS.issubset([*source.words, *target.words]):
         return False
-    return bool(
-        layer_matches(
-            source.layer,
-            target.layer,
-            Layout(source_slice=source.fused_slice, target_slice=target.fused_slice),
-        )
-    )
+    given = Layout(source_slice=source.fused_slice, target_slice=target.fused_slice)
+    return bool(layer_matches(source.layer, target.layer, given))
 
 
 def _sole_fits(

@@ -92,16 +92,14 @@ def _estimates(flax: Activation, torch: Activation) -> Iterator[tuple[float, Hos
 
 def agreeing(flax: Activation, torch: Activation, tolerance: float) -> HostArray | None:
     """Returns `torch` in the shape of `flax`, if some order of its axes makes the two agree."""
-    if abs(flax.rms - torch.rms) > tolerance * (torch.rms or 1):
+    limit = tolerance * (torch.rms or 1)
+    if abs(flax.rms - torch.rms) > limit:
         return None
     for estimate, layout in _estimates(flax, torch):
-        found = (
-            layout.reshape(flax.array.shape)
-            if estimate <= 4 * tolerance * (torch.rms or 1)
-            else None
-        )
-        if found is not None and relative_error(flax.array, found) <= tolerance:
-            return found
+        if estimate <= 4 * limit:
+            found = layout.reshape(flax.array.shape)
+            if relative_error(flax.array, found) <= tolerance:
+                return found
     return None
 
 
@@ -137,24 +135,17 @@ def channels_moved(flax: Activation, torch: Activation, tolerance: float) -> int
 
     Flax flattens with the channels last, and PyTorch with the channels first. Returns 0 otherwise.
     """
-    flax_array, other = flax.array, torch.array
-    if (
-        flax_array.size != other.size
-        or not flax_array.ndim
-        or flax_array.shape[-1:] != other.shape[-1:]
-    ):
+    shape, other = flax.array.shape, torch.array
+    if not shape or flax.array.size != other.size or shape[-1:] != other.shape[-1:]:
         return 0
     if abs(flax.rms - torch.rms) > tolerance * (torch.rms or 1):
         return 0
-    features = flax_array.shape[-1]
-    flax_array, other = flax_array.reshape(-1, features), other.reshape(-1, features)
+    features = shape[-1]
+    rows = flax.array.reshape(-1, features)
     for channels in _divisors(features)[1:-1]:
-        moved = other.reshape(len(other), channels, -1).swapaxes(1, 2)
-        estimate = relative_error(flax_array[:2], moved[:2].reshape(-1, features))
-        if (
-            estimate <= 4 * tolerance
-            and relative_error(flax_array, moved.reshape(flax_array.shape)) <= tolerance
-        ):
+        moved = other.reshape(len(rows), channels, -1).swapaxes(1, 2)
+        is_close = relative_error(rows[:2], moved[:2].reshape(-1, features)) <= 4 * tolerance
+        if is_close and relative_error(rows, moved.reshape(rows.shape)) <= tolerance:
             return channels
     return 0
 

@@ -32,7 +32,7 @@ class Choice:
     """
 
     option: Option
-    calls: tuple[LayerCall | None, ...] = ()
+    calls: tuple[LayerCall, ...] = ()
     output: HostArray | None = None
 
 
@@ -129,7 +129,7 @@ class Assignment:
 
     def outputs(self, slot: Slot, choice: Choice) -> tuple[Activation, Activation] | None:
         """Returns the slot's output under `choice`, and PyTorch's. None if either is unknown."""
-        calls = [call for call in choice.calls if call is not None]
+        calls = choice.calls
         if slot.io is None or not calls:
             return None
         wanted = expected_output(choice.option[: len(calls)], [call.output for call in calls])

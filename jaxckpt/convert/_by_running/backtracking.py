@@ -56,9 +56,8 @@ class Backtracker:
         """Returns slots that can swap their tensors with the check still passing."""
         if not self._search("swaps", tries, 2):
             return []
-        moved = [
-            s for s, choice in self.current().items() if choice.option != self.before[s].option
-        ]
+        after = self.current()
+        moved = [slot for slot in self.region if after[slot].option != self.before[slot].option]
         self._restore(self.before)
         return moved
 

@@ -169,9 +169,9 @@ class ChoiceFinder:
         if first is not None and unusual:
             near = {match.source: 0 for match in first.option}
             plain = set(options(slot, near, unusual=False))
-            for choice in (Choice(other) for other in options(slot, near) if other not in plain):
-                if self.assignment.is_free(choice):
-                    yield from self._completions(slot, choice)
+            others = (Choice(other) for other in options(slot, near) if other not in plain)
+            for choice in filter(self.assignment.is_free, others):
+                yield from self._completions(slot, choice)
         leaves = len(slot.layer.leaves)
         if leaves > 1:
             yield from (c for c in self._completions(slot, Choice(())) if len(c.option) == leaves)

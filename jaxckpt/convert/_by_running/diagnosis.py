@@ -90,7 +90,7 @@ def _cause_between(search: LayerSearch, feeders: list[Slot], divergence: Diverge
     ops = graph.upstream([value for value in values if value is not None], ends.__contains__)
     earlier = [other for other in feeders if other.io is not None]
     calls = search.assignment.chosen[earlier[-1]].calls if earlier else ()
-    since = max((call.stop for call in calls if call), default=0)
+    since = max((call.stop for call in calls), default=0)
     log = search.finder.recording.log[since : divergence.call.start if divergence.call else None]
     flax = _flax_operations(ops)
     torch = [*dict.fromkeys(_call_text(*entry) for entry in log if _is_notable(entry[0]))]

@@ -32,12 +32,14 @@ class RunResult:
         inputs: The Flax model's inputs.
         search: None if the Flax model cannot be traced, in which case only its outputs are seen.
         tolerance: The caller's tolerance, or else the default for the dtypes and the device.
+        is_tolerance_given: Whether the caller set the tolerance, which then applies as it is.
     """
 
     inputs: ModelInputs
     recording: TorchRecording
     search: LayerSearch | None
     tolerance: float
+    is_tolerance_given: bool
 
     def agreement(self) -> dict[LayerMatch, bool]:
         """Returns, for each match that was checked, whether the layer gave PyTorch's output."""
@@ -66,6 +68,7 @@ def match_by_running(
             graph = trace(target, inputs, places, leaves)
         except NEEDS_VALUES:
             graph = None
+    is_tolerance_given = tolerance is not None
     if tolerance is None:
         dtypes = {tensors.nodes[name].dtype for name in tensors.parameters} | recording.dtypes
         dtypes |= graph.dtypes() if graph else {leaf.node.dtype for leaf in leaves}
@@ -77,13 +80,12 @@ def match_by_running(
         search = LayerSearch(ChoiceFinder(assignment, sources, recording), slots)
         with explaining_flax_errors():
             search.run()
-        matching.matches += [
-            match for choice in assignment.chosen.values() for match in choice.option
-        ]
+        for choice in assignment.chosen.values():
+            matching.matches += choice.option
         names, leaves = _unused(matching, names), _unfilled(matching, graph)
     match_by_name(matching, names, leaves, after_run=True)
     _set_buffers_aside(matching, _unused(matching, names))
-    return RunResult(inputs, recording, search, tolerance)
+    return RunResult(inputs, recording, search, tolerance, is_tolerance_given)
 
 
 def _unused(matching: Matching, names: list[str]) -> list[str]:

@@ -57,14 +57,12 @@ def source_key(option: Option) -> Hashable:
     return tuple((match.source.stored()[0], match.layout.source_slice) for match in option)
 
 
-def _base_layout(slot: Slot, channels: int) -> Layout:
-    # A norm's output has the order of its input, so its weights must take that order too.
-    return Layout(flatten=channels) if slot.layer.kind == "kernel" else Layout(unflatten=channels)
-
-
 def _whole(slot: Slot, sources: Mapping[SourceLayer, int]) -> Iterator[Option]:
+    is_kernel = slot.layer.kind == "kernel"
     for source, channels in sources.items():
-        for match in layer_matches(source, slot.layer, _base_layout(slot, channels), loose=True):
+        # A norm's output has the order of its input, so its weights must take that order too.
+        layout = Layout(flatten=channels) if is_kernel else Layout(unflatten=channels)
+        for match in layer_matches(source, slot.layer, layout, loose=True):
             yield (match,)
 
 
@@ -138,12 +136,11 @@ def _repacked(slot: Slot, sources: Mapping[SourceLayer, int]) -> Iterator[Option
                     continue
                 sizes = [outputs // number] * number
                 orders = itertools.permutations(fused_slices(sizes, source_groups))
+                places = fused_slices(sizes, target_groups)
                 for order in itertools.islice(orders, int(source_groups == target_groups), None):
                     pieces = [
                         (source, Layout(flatten=channels, source_slice=taken, target_slice=filled))
-                        for taken, filled in zip(
-                            order, fused_slices(sizes, target_groups), strict=True
-                        )
+                        for taken, filled in zip(order, places, strict=True)
                     ]
                     yield from _joined(slot, pieces, in_first)
 

@@ -31,9 +31,8 @@ def named_arrays(outputs: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     elif isinstance(outputs, tuple | list):
         items = list(zip(getattr(outputs, "_fields", range(len(outputs))), outputs, strict=True))
     elif dataclasses.is_dataclass(outputs):
-        items = [
-            (field.name, getattr(outputs, field.name)) for field in dataclasses.fields(outputs)
-        ]
+        fields = dataclasses.fields(outputs)
+        items = [(field.name, getattr(outputs, field.name)) for field in fields]
     else:
         return
     for key, child in items:

@@ -93,9 +93,8 @@ def find_slots(graph: Graph, layers: Sequence[TargetLayer]) -> Slots:
             slot.feeders, slot.ancestors = feeders & (slot.bit - 1), ancestors & (slot.bit - 1)
             if slot.io is not None and slot.mixes_features:
                 feeders_of[slot.io.output] = slot.bit
-    return Slots(
-        slots, *(_union(sets, graph.outputs.values()) for sets in (feeders_of, ancestors_of))
-    )
+    outputs = graph.outputs.values()
+    return Slots(slots, _union(feeders_of, outputs), _union(ancestors_of, outputs))
 
 
 def _union(sets: dict[int, int], values: Iterable[int]) -> int:
@@ -110,10 +109,8 @@ def _slot(graph: Graph, layer: TargetLayer, live: set[int]) -> Slot | None:
         if io.iteration[: len(layer.main_leaf.index)] == layer.main_leaf.index
     ]
     if calls and calls[0].output in graph.producer:
-        slot, start = (
-            Slot(layer, calls[0], graph.producer[calls[0].output]),
-            calls[0].output,
-        )
+        start = calls[0].output
+        slot = Slot(layer, calls[0], graph.producer[start])
     else:
         position = first_use(graph, values, live)
         if position is None:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import inspect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,6 +57,10 @@ class TorchRecording:
     dtypes: set[str] = dataclasses.field(default_factory=set)
     on_accelerator: bool = False
 
+    def note_use(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.order.setdefault(name, len(self.order))
+
 
 def record(
     tensors: SourceTensors, layers: Sequence[SourceLayer], inputs: ModelInputs
@@ -90,8 +94,7 @@ def record(
     # TorchScript hides its calls, so its tensors are assumed to be used in their stored order.
     for module in filter(lambda m: is_torch(m, "jit.ScriptModule"), tensors.module.modules()):
         for tensor in module.state_dict(keep_vars=True).values():
-            for name in names.get(id(tensor), ()):
-                recording.order.setdefault(name, len(recording.order))
+            recording.note_use(names.get(id(tensor), ()))
     for name, output in named_arrays(outputs):
         recording.outputs[name] = _activation(output)
         recording.dtypes.add(str(output.dtype).removeprefix("torch."))
@@ -239,20 +242,15 @@ def _logging(recording: TorchRecording, names: dict[int, list[str]], hooks: _Lay
     import torch
 
     def call(_: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
-        if (
-            not hooks.busy
-            and isinstance(result, torch.Tensor | tuple)
-            and type(result) is not torch.Size
-        ):
-            given = [*args, *(kwargs or {}).values()]
-            for item in (
-                x for arg in given for x in (arg if type(arg) in (list, tuple) else [arg])
-            ):
-                for name in names.get(id(item), ()):
-                    recording.order.setdefault(name, len(recording.order))
+        kwargs = kwargs or {}
+        result = function(*args, **kwargs)
+        gives_tensors = isinstance(result, torch.Tensor | tuple) and type(result) is not torch.Size
+        if gives_tensors and not hooks.busy:
+            for arg in (*args, *kwargs.values()):
+                for item in arg if type(arg) in (list, tuple) else [arg]:
+                    recording.note_use(names.get(id(item), ()))
             plain = [repr(arg) for arg in args if _is_setting(arg)]
-            plain += [f"{key}={arg!r}" for key, arg in (kwargs or {}).items() if _is_setting(arg)]
+            plain += [f"{key}={arg!r}" for key, arg in kwargs.items() if _is_setting(arg)]
             recording.log.append((getattr(function, "__name__", ""), ", ".join(plain)))
         return result
 

@@ -37,10 +37,9 @@ def candidate_torch_inputs(
         return calls
     ranks = {x.ndim for x in jax.tree.leaves((calls[0].args, calls[0].kwargs)) if _is_image(x)}
     if ranks:
-        windows = [
-            f.attributes for f in tensors.layer_configs.values() if "conv" in (f.operation or "")
-        ]
-        is_likely = max(ranks) > 3 or any(len(w["kernel_size"]) + 2 in ranks for w in windows)
+        convolutions = [c for c in tensors.layer_configs.values() if "conv" in (c.operation or "")]
+        image_ranks = (len(config.attributes["kernel_size"]) + 2 for config in convolutions)
+        is_likely = max(ranks) > 3 or not ranks.isdisjoint(image_ranks)
         calls.insert(0 if is_likely else 1, given.map(converted).map(_channels_first))
     if any(vars(submodule).get("batch_first") is False for submodule in module.modules()):
         calls.append(given.map(converted).map(_time_first))

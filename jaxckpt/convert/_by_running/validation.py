@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from jaxckpt._errors import count, some
@@ -42,16 +42,13 @@ def validate(
     run: RunResult,
     report: Report,
     differences: list[str],
-    values: Mapping[str, Any],
-    *,
-    tolerance_given: bool,
+    values: dict[str, Any],
 ) -> Validation:
     """Compares the two models' outputs, and adds what is unverified or differs to `report`.
 
     Args:
         differences: The differences in settings that can change the outputs.
         values: The converted leaves.
-        tolerance_given: Whether the caller set the tolerance, which then applies as it is.
     """
     target, search = matching.target, run.search
     kept = target.concrete_values(target.leaves.keys() - values.keys())
@@ -59,7 +56,7 @@ def validate(
         outputs = dict(named_arrays(run_model(target, {**kept, **values}, run.inputs)))
     comparison = compare_outputs(outputs, run.recording.outputs)
     error, divergences = comparison.error, search.divergences if search else []
-    has_cause = (divergences or differences) and not tolerance_given
+    has_cause = (divergences or differences) and not run.is_tolerance_given
     limit = run.tolerance * (_KNOWN_CAUSE_FACTOR if has_cause else 1)
     agrees = error is not None and error <= limit
     if comparison.unpaired and error is not None:
@@ -67,13 +64,14 @@ def validate(
     _list_unverified(matching, run, report, agrees and comparison.is_conclusive)
     warnings = _interchangeable(search) if search else []
     if agrees and (comparison.is_conclusive or not divergences):
-        for divergence in divergences if search else ():
+        is_excused = differences or run.is_tolerance_given
+        for divergence in divergences:
             assert search is not None
             where, cause = diagnosis.explain(search, divergence)
             report.differences.append(f"{where} Likely cause: {cause}")
             # A different shape is usually another route to the same result. Different values
             # point to a bug that this sample happens to hide.
-            if divergence.error < math.inf and not (warnings or differences or tolerance_given):
+            if divergence.error < math.inf and not (warnings or is_excused):
                 warnings.append(f"{_HIDDEN_DIVERGENCE} {report.differences[-1]}")
         return Validation(error, warnings=tuple(warnings))
     if search is not None and not divergences and _reach_the_outputs(search, kept):
@@ -151,7 +149,7 @@ def _list_unverified(matching: Matching, run: RunResult, report: Report, agrees:
 
 
 def _gets_zeros(search: LayerSearch, slot: Slot) -> bool:
-    inputs = [call.input for call in search.assignment.chosen[slot].calls if call and call.input]
+    inputs = [call.input for call in search.assignment.chosen[slot].calls if call.input]
     return slot.layer.kind == "kernel" and any(value.rms == 0 for value in inputs)
 
 

@@ -31,9 +31,8 @@ def to_tensors(plan: Plan, leaves: Mapping[str, Any]) -> Iterator[tuple[str, Hos
                     "they became now differ."
                 )
         elif spec.constant is not None:
-            made[name] = rebuild_constant(
-                name, spec.shape, dtype_from_name(spec.dtype), spec.constant
-            )
+            dtype = dtype_from_name(spec.dtype)
+            made[name] = rebuild_constant(name, spec.shape, dtype, spec.constant)
         if name in made:
             yield name, made[name]
 
@@ -46,12 +45,13 @@ def _uses(plan: Plan, leaves: Mapping[str, Any]) -> dict[str, list[tuple[str, Pa
             if part.tensor is not None:
                 # If two tensors were summed, the first gets the whole sum and the second zeros.
                 uses.setdefault(part.tensor, []).extend([(name, part)] * (part.mode == "set"))
-            elif (
-                recipe.trainable
-                and (view(np.asarray(leaves[name]), part.into) != part.offset).any()
-            ):
+            elif recipe.trainable and _has_changed(leaves[name], part):
                 raise ConversionError(f"{name} has been trained, and PyTorch's layer has no bias.")
     return uses
+
+
+def _has_changed(leaf: Any, constant: Part) -> bool:
+    return bool((view(np.asarray(leaf), constant.into) != constant.offset).any())
 
 
 def _gathered(
@@ -61,9 +61,8 @@ def _gathered(
     spec, hosts = plan.tensors[tensor], {name: np.asarray(leaves[name]) for name, _ in parts}
     own = dtype_from_name(spec.dtype)
     dtypes = [own, *(host.dtype for host in hosts.values())]
-    wide = (
-        own if len(set(dtypes)) == 1 else max([*dtypes, np.dtype("f4")], key=lambda d: d.itemsize)
-    )
+    widest = max([*dtypes, np.dtype("f4")], key=lambda dtype: dtype.itemsize)
+    wide = own if len(set(dtypes)) == 1 else widest
     result = np.zeros(spec.shape, wide)
     written: dict[Transforms, str] = {}
     for name, part in parts:

@@ -61,16 +61,11 @@ def _recipes(matching: Matching) -> dict[WeightLeaf, Recipe]:
             for part in found:
                 into = simplified([*_slice_of(leaf), *part.into])
                 parts[leaf.name].append(dataclasses.replace(part, into=into))
-    return {
-        leaf: Recipe(
-            leaf.path,
-            leaf.shape,
-            leaf.node.dtype,
-            leaf.purpose == "parameter",
-            (*parts[leaf.name],),
-        )
-        for leaf in matching.leaves()
-    }
+    recipes = {}
+    for leaf in matching.leaves():
+        trainable, own = leaf.purpose == "parameter", tuple(parts[leaf.name])
+        recipes[leaf] = Recipe(leaf.path, leaf.shape, leaf.node.dtype, trainable, own)
+    return recipes
 
 
 def _slice_of(leaf: WeightLeaf) -> list[Transform]:
@@ -112,7 +107,6 @@ def _parameters(matching: Matching) -> tuple[str, ...]:
     tensors = matching.tensors
     if tensors.module is not None:
         return tuple(tensors.parameters)
-    names = (
-        n for n in tensors.nodes if n not in matching.constants and not n.endswith(_STATISTICS)
-    )
+    weights = [name for name in tensors.nodes if name not in matching.constants]
+    names = [name for name in weights if not name.endswith(_STATISTICS)]
     return tuple(_first_names(tensors, names).values())

@@ -1,8 +1,9 @@
 """A plan as JSON text, and back."""
 
 import dataclasses
+import functools
 import json
-from typing import Any
+from typing import Any, get_args
 
 from jaxckpt._errors import CheckpointError, CorruptError
 from jaxckpt._formats.parsing import check_header_size, parsing
@@ -13,48 +14,36 @@ from jaxckpt._tree.nodes import path_name
 from jaxckpt.convert._plan.plan import Plan, Recipe, TensorSpec
 from jaxckpt.convert._sources.target import TARGET_FORMS
 from jaxckpt.convert._transforms.parts import Part
-from jaxckpt.convert._transforms.views import (
-    Transforms,
-    size_after,
-    transform_from_json,
-    transform_to_json,
-)
+from jaxckpt.convert._transforms.views import Slice, Transform, Transforms, size_after
 from jaxckpt.convert._transforms.weight_norm import FoldedWeights, WeightNorm
 
 _FORMAT, _VERSION = "jaxckpt-mapping", 1
+_TRANSFORMS: dict[str, Any] = {cls.__name__.lower(): cls for cls in get_args(Transform)}
 
 
 def plan_to_json(plan: Plan) -> str:
     """Returns JSON with a line for each leaf and each tensor."""
     leaves = [
-        _fields(recipe)
-        | {
-            "path": [*map(encode_constant, recipe.path)],
-            "parts": [*map(_part_fields, recipe.parts)],
-        }
+        _fields(recipe) | {"path": [*map(encode_constant, recipe.path)]}
         for recipe in plan.recipes.values()
     ]
-    body = {
+    body: dict[str, Any] = {
         "form": plan.form,
         "leaves": leaves,
         "tensors": [{"name": name, **_fields(spec)} for name, spec in plan.tensors.items()],
         "folded": plan.folded,
-        "zeros": [*map(_part_fields, plan.zeros)],
+        "zeros": plan.zeros,
         "kept": plan.kept,
         "parameters": plan.parameters,
         "ordered": plan.ordered,
     }
-    record: dict[str, Any] = {
-        "format": _FORMAT,
-        "version": _VERSION,
-        "xxh3": _checksum(body),
-        **body,
-    }
+    header: dict[str, Any] = {"format": _FORMAT, "version": _VERSION, "xxh3": _checksum(body)}
+    dumps = functools.partial(json.dumps, default=_encode)
     lines = [
-        f'"{key}": [\n  ' + ",\n  ".join(map(json.dumps, value)) + "\n]"
+        f'"{key}": [\n  ' + ",\n  ".join(map(dumps, value)) + "\n]"
         if key in ("leaves", "tensors")
-        else f'"{key}": {json.dumps(value)}'
-        for key, value in record.items()
+        else f'"{key}": {dumps(value)}'
+        for key, value in (header | body).items()
     ]
     return "{\n" + ",\n".join(lines) + "\n}\n"
 
@@ -68,16 +57,17 @@ def _fields(value: Any) -> dict[str, Any]:
     }
 
 
-def _part_fields(part: Part) -> dict[str, Any]:
-    return {
-        key: [*map(transform_to_json, value)] if key in ("take", "into") else value
-        for key, value in _fields(part).items()
-    }
+def _encode(value: Part | Transform) -> Any:
+    """Returns the fields of a part, or the name and the arguments of a transform."""
+    if isinstance(value, Part):
+        return _fields(value)
+    fields = dataclasses.astuple(value)
+    return type(value).__name__.lower(), fields if isinstance(value, Slice) else fields[0]
 
 
 def _checksum(body: dict[str, Any]) -> str:
     # It covers the parsed values, so that an editor may change line endings and indentation.
-    return digest(json.dumps(body, sort_keys=True).encode())
+    return digest(json.dumps(body, sort_keys=True, default=_encode).encode())
 
 
 def is_mapping(start: bytes) -> bool:
@@ -134,7 +124,13 @@ def _part(take: Any = (), into: Any = (), **rest: Any) -> Part:
 
 
 def _transforms(steps: Any) -> Transforms:
-    return tuple(transform_from_json(name, arguments) for name, arguments in steps)
+    return tuple(_transform(name, arguments) for name, arguments in steps)
+
+
+def _transform(name: str, arguments: Any) -> Transform:
+    if name not in _TRANSFORMS:
+        raise ValueError(f"unknown step {name!r}")
+    return Slice(*arguments) if name == "slice" else _TRANSFORMS[name](tuple(arguments))
 
 
 def _check(plan: Plan) -> None:
@@ -145,10 +141,8 @@ def _check(plan: Plan) -> None:
         raise ValueError(f"it refers to {min(unknown)}, which is not among its tensors")
     for name, recipe in plan.recipes.items():
         for part in recipe.parts:
-            size = size_after(recipe.shape, part.into)
-            if part.tensor is not None and size != size_after(
-                plan.shape_of(part.tensor), part.take
-            ):
-                raise ValueError(f"{part.tensor} does not fit its place in {name}")
+            size, tensor = size_after(recipe.shape, part.into), part.tensor
+            if tensor is not None and size != size_after(plan.shape_of(tensor), part.take):
+                raise ValueError(f"{tensor} does not fit its place in {name}")
         if not recipe.is_complete():
             raise ValueError(f"the parts of {name} do not fill it")

@@ -120,6 +120,7 @@ class _OptaxFiller:
             for first, second in ((name, spec.tied_to), (spec.tied_to, name)):
                 if first and second in self.state:
                     self.state.setdefault(first, self.state[second])
+        self._held = {key for entry in self.state.values() for key in entry}
         self._steps = {int(entry["step"]) for entry in self.state.values() if "step" in entry}
         # The optimizer may have been initialised with the parameters alone, or with all variables.
         recipes, self._leaf_names = self.plan.recipes, dict[str, str]()
@@ -151,17 +152,16 @@ class _OptaxFiller:
         if not self._steps:
             self.warnings["PyTorch's SGD does not count steps, so any schedule restarts"] = []
             return {}
-        return {
-            array: Constant(
-                assemble(array, {array: np.full(array.shape, max(self._steps), array.stored_dtype)})
-            )
-            for _, array, _ in arrays_of(node)
-        }
+        nodes: dict[Array, Node] = {}
+        for _, array, _ in arrays_of(node):
+            steps = np.full(array.shape, max(self._steps), array.stored_dtype)
+            nodes[array] = Constant(assemble(array, {array: steps}))
+        return nodes
 
     def _moment(self, key: str, tree: Node) -> dict[Array, Node]:
         """Converts PyTorch's moment `key` for each leaf of `tree`, just as the weights were."""
-        if not any(key in entry for entry in self.state.values()):
-            held = sorted({key for entry in self.state.values() for key in entry}) or ["nothing"]
+        if key not in self._held:
+            held = sorted(self._held) or ["nothing"]
             raise ConversionError(
                 f"The optax state needs {key}, and PyTorch's holds {some(held)}. Is it the same "
                 "optimizer, and has it taken a step?"
@@ -204,8 +204,7 @@ class _OptaxFiller:
 
     def finish(self) -> None:
         """Raises if some of PyTorch's state was not used, and then issues the warnings."""
-        held = {key for entry in self.state.values() for key in entry} - {"step"}
-        lost = sorted(held - self.filled)
+        lost = sorted(self._held - self.filled - {"step"})
         if lost:
             raise ConversionError(
                 f"The optax state has no place for {some(lost)}. Is it the same optimizer?"

@@ -72,9 +72,8 @@ def find_weights(source: Source, key: str | None) -> dict[str, Array]:
 
 
 def _is_tensor(node: Node) -> bool:
-    return isinstance(node, Array) or (
-        isinstance(node, Constant) and isinstance(node.value, Unreadable)
-    )
+    is_unreadable = isinstance(node, Constant) and isinstance(node.value, Unreadable)
+    return isinstance(node, Array) or is_unreadable
 
 
 def _state_dicts(node: Node, path: Path) -> Iterator[tuple[Path, Branch]]:

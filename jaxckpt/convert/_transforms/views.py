@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias, get_args
+from typing import TypeAlias
 
 import numpy as np
 
@@ -48,20 +48,6 @@ class Slice:
 
 Transform: TypeAlias = Reshape | Transpose | Flip | Slice
 Transforms: TypeAlias = tuple[Transform, ...]
-
-_BY_NAME: dict[str, Any] = {cls.__name__.lower(): cls for cls in get_args(Transform)}
-
-
-def transform_to_json(transform: Transform) -> tuple[str, Sequence[int]]:
-    """Returns the name and the arguments under which a mapping stores `transform`."""
-    fields = dataclasses.astuple(transform)
-    return type(transform).__name__.lower(), fields if isinstance(transform, Slice) else fields[0]
-
-
-def transform_from_json(name: str, arguments: Sequence[int]) -> Transform:
-    if name not in _BY_NAME:
-        raise ValueError(f"unknown step {name!r}")
-    return Slice(*arguments) if name == "slice" else _BY_NAME[name](tuple(arguments))
 
 
 def view(array: HostArray, transforms: Sequence[Transform]) -> HostArray:
