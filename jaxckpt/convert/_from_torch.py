@@ -8,10 +8,9 @@ from jaxckpt._errors import CheckpointError, ConversionError, MismatchError, war
 from jaxckpt._loading.report import leftovers_message
 from jaxckpt._loading.rules import NameRules, Renames, Skips
 from jaxckpt.convert._by_name.match import match_by_name
-from jaxckpt.convert._by_running.constant_sample import replace_constant_sample
 from jaxckpt.convert._by_running.match import RunResult, match_by_running
+from jaxckpt.convert._by_running.samples import candidate_torch_inputs, replace_constant_sample
 from jaxckpt.convert._by_running.torch_run import RejectedSampleError
-from jaxckpt.convert._by_running.torch_sample import candidate_torch_inputs
 from jaxckpt.convert._by_running.validation import Validation, validate
 from jaxckpt.convert._conversion import Conversion, ConversionContext
 from jaxckpt.convert._layers.kernel import check_gains

@@ -1,8 +1,8 @@
 """Matches layers by running both models, and checks that their outputs agree.
 
-`match` drives the steps. `torch_run` records the input and output of each PyTorch layer. `tracing`
-turns the Flax model into a graph whose weights can be set one layer at a time, and `slots` lists
-its layers in the order in which they run. `search` gives each slot one of its `choices`, until each
-reproduces what a PyTorch layer did. `validation` then compares the whole models, and `diagnosis`
-explains any difference.
+`match` drives the steps, and traces the Flax model into a graph whose weights can be set one layer
+at a time. `torch_run` records the input and output of each PyTorch layer, and `slots` lists the
+Flax layers in the order in which they run. `search` gives each slot one of its `choices`, until
+each reproduces what a PyTorch layer did. `validation` then compares the whole models, and
+`diagnosis` explains any difference.
 """

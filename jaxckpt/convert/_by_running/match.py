@@ -1,19 +1,26 @@
 """Matches the layers of a PyTorch module and a Flax model by running both."""
 
 import dataclasses
+import functools
+from collections.abc import Collection, Sequence
+from typing import Any
 
-from jaxckpt._models.model import ModelInputs
-from jaxckpt._models.running import NEEDS_VALUES
-from jaxckpt._models.weights import WeightLeaf
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxckpt._models.model import CallHook, ModelInputs, Place
+from jaxckpt._models.running import NEEDS_VALUES, run_model
+from jaxckpt._models.weights import ModelWeights, WeightLeaf
 from jaxckpt._tracing.graph import Graph
+from jaxckpt._tracing.jaxprs import call_marked, graph_of
 from jaxckpt.convert._by_name.match import match_by_name
 from jaxckpt.convert._by_running.assignment import Assignment
 from jaxckpt.convert._by_running.choices import ChoiceFinder
-from jaxckpt.convert._by_running.outputs import tolerance_for
+from jaxckpt.convert._by_running.outputs import named_arrays, tolerance_for
 from jaxckpt.convert._by_running.search import LayerSearch
 from jaxckpt.convert._by_running.slots import find_slots, single_layer_modules
 from jaxckpt.convert._by_running.torch_run import TorchRecording, record
-from jaxckpt.convert._by_running.tracing import trace
 from jaxckpt.convert._layers.kinds import target_layers
 from jaxckpt.convert._layers.layer_kind import LayerMatch
 from jaxckpt.convert._layers.matching import Matching
@@ -65,7 +72,7 @@ def match_by_running(
     places = single_layer_modules(target_layers(leaves, target.layer_configs, sources))
     with explaining_flax_errors():
         try:
-            graph = trace(target, inputs, places, leaves)
+            graph = _trace(target, inputs, places, leaves)
         except NEEDS_VALUES:
             graph = None
     is_tolerance_given = tolerance is not None
@@ -111,3 +118,35 @@ def _set_buffers_aside(matching: Matching, names: list[str]) -> None:
     for name in names:
         if tensors.identity(name) not in trained and "running_" not in name:
             matching.constants[name] = NonWeight.by_value("a buffer", tensors.read(name))
+
+
+def _trace(
+    target: ModelWeights,
+    inputs: ModelInputs,
+    places: Collection[Place],
+    leaves: Sequence[WeightLeaf],
+) -> Graph:
+    """Returns the graph of one call as a function of `leaves`, marking the modules in `places`.
+
+    A trace sees inside `jit`, `remat` and `scan`, where a Python hook would see only tracers.
+    """
+    fixed = target.own_values(target.leaves.keys() - {leaf.name for leaf in leaves})
+    arguments, structure = jax.tree.flatten((inputs.args, inputs.kwargs))
+    arrays = {i: x for i, x in enumerate(arguments) if isinstance(x, np.ndarray | jax.Array)}
+    names: list[str] = []
+
+    def function(values: list[Any], traced: dict[int, Any]) -> list[Any]:
+        filled = {**fixed, **{leaf.name: x for leaf, x in zip(leaves, values, strict=True)}}
+        flat = (dict(enumerate(arguments)) | traced).values()
+        given = ModelInputs(*jax.tree.unflatten(structure, flat))
+        outputs = run_model(target, filled, given, CallHook(places, call_marked))
+        found = dict(named_arrays(outputs))
+        names[:] = found
+        return list(found.values())
+
+    abstract = [jax.ShapeDtypeStruct(leaf.shape, leaf.node.stored_dtype) for leaf in leaves]
+    graph, _ = graph_of(jax.make_jaxpr(function)(abstract, arrays), leaves, len(leaves))
+    graph.outputs = dict(zip(names, graph.outputs.values(), strict=True))
+    for value, array in zip(graph.inputs, arrays.values(), strict=True):
+        graph.pin(value, functools.partial(jnp.asarray, array))
+    return graph

@@ -1,13 +1,39 @@
-"""Converts the caller's sample to the forms that the PyTorch module might take."""
+"""Makes the inputs that the two models are run on from the caller's sample."""
 
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxckpt._errors import warn
 from jaxckpt._models.model import ModelInputs
 from jaxckpt._models.pytorch import is_torch, to_tensor
 from jaxckpt.convert._sources.tensors import SourceTensors
+
+
+def replace_constant_sample(sample: Any, may_replace: bool) -> tuple[Any, list[str]]:
+    """Returns the sample to run, and notes for the report.
+
+    Wrong weights can give the right outputs on all zeros or ones. So if each array of `sample`
+    repeats one value, the largest floating array is replaced with noise. If that is not allowed, or
+    there is no floating array, it warns instead.
+    """
+    arrays = [leaf for leaf in jax.tree.leaves(sample) if isinstance(leaf, np.ndarray | jax.Array)]
+    values = [np.asarray(array) for array in arrays if array.size > 1]
+    if not values or not all((array == array.flat[0]).all() for array in values):
+        return sample, []
+    floating = [array for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)]
+    if not (floating and may_replace):
+        warn(
+            "The sample is one value throughout, so the outputs can agree by chance. Use a random "
+            "sample."
+        )
+        return sample, []
+    largest = max(floating, key=lambda array: array.size)
+    noise = np.random.default_rng(0).standard_normal(largest.shape).astype(largest.dtype)
+    note = "The sample was one value throughout, so it was replaced with noise."
+    return jax.tree.map(lambda leaf: noise if leaf is largest else leaf, sample), [note]
 
 
 def candidate_torch_inputs(
