@@ -12,6 +12,7 @@ from jaxckpt.convert._layers.layer_kind import LayerKind, LayerMatch, LeafParts
 from jaxckpt.convert._layers.roles import ROLES
 from jaxckpt.convert._layers.source import RenameRule, SourceLayer, SourceModule, dotted
 from jaxckpt.convert._layers.target import TargetLayer
+from jaxckpt.convert._transforms.gates import GateOrder
 from jaxckpt.convert._transforms.layout import Layout
 from jaxckpt.convert._transforms.parts import Part
 from jaxckpt.convert._transforms.views import Slice, Transforms, Transpose
@@ -99,12 +100,6 @@ class Recurrent(LayerKind):
         return None
 
 
-def _gate_slice(gates: str, gate: str, width: int, axis: int = 0) -> Slice:
-    """Selects one gate, where gates of `width` features each are stacked in the order `gates`."""
-    start = gates.index(gate) * width
-    return Slice(axis, start, start + width)
-
-
 def _match_cell(source: SourceLayer, target: TargetLayer) -> list[LayerMatch]:
     """Matches a cell that has dense submodules: two for each gate, or two for all the gates."""
     (rows, inputs), hidden = source.shape("weight_ih"), source.shape("weight_hh")[1]
@@ -112,14 +107,14 @@ def _match_cell(source: SourceLayer, target: TargetLayer) -> list[LayerMatch]:
     torch_gates = _TORCH_GATES.get(rows // hidden, "")
     if gates not in ({""}, set(torch_gates)):
         return []
-    width = rows // len(gates)
+    order = GateOrder(torch_gates, rows // len(gates))
     parts: LeafParts = {}
     zeros: list[Part] = []
     for gate in sorted(gates):
-        take = (_gate_slice(torch_gates, gate, width),) if gate else ()
+        take = (order.select(gate),) if gate else ()
         for side, size in (("i", inputs), ("h", hidden)):
             leaf = target.leaves.get(f"{side}{gate}:weight")
-            if leaf is None or leaf.shape != (size, width):
+            if leaf is None or leaf.shape != (size, order.width):
                 return []
             parts[leaf] = [Part(source.tensors[f"weight_{side}h"], (*take, _TRANSPOSE))]
         sides = [side for side in "ih" if f"{side}{gate}:bias" in target.leaves]
@@ -131,8 +126,10 @@ def _match_cell(source: SourceLayer, target: TargetLayer) -> list[LayerMatch]:
                 # A GRU multiplies the new gate's hidden bias by the reset gate, so that third of
                 # the hidden bias cannot be added to the input bias.
                 summed, bias_hh = (Slice(0, 0, 2 * hidden),), source.tensors["bias_hh"]
-                added = Part(bias_hh, summed, summed, "add")
-                parts[leaf] = [Part(source.tensors["bias_ih"]), added]
+                parts[leaf] = [
+                    Part(source.tensors["bias_ih"]),
+                    Part(bias_hh, summed, summed, "add"),
+                ]
                 zeros.append(Part(bias_hh, (Slice(0, 2 * hidden, rows),)))
             else:
                 parts[leaf] = _summed_biases(source, take)
@@ -145,15 +142,16 @@ def _match_haiku_lstm(source: SourceLayer, target: TargetLayer) -> list[LayerMat
     is_haiku = target.main_leaf.parts[-1] == haiku.KERNEL and "bias" in target.leaves
     if not is_haiku or rows != 4 * hidden or target.shape() != (inputs + hidden, rows):
         return []
+    torch_order, order = GateOrder(_TORCH_GATES[4], hidden), GateOrder(haiku.LSTM_GATES, hidden)
     row_ranges = {"weight_ih": Slice(0, 0, inputs), "weight_hh": Slice(0, inputs, inputs + hidden)}
     weight, bias = [], []
-    for gate in haiku.LSTM_GATES:
-        take = (_gate_slice(_TORCH_GATES[4], gate, hidden),)
+    for gate in order.gates:
+        take = (torch_order.select(gate),)
         for role, row_range in row_ranges.items():
-            into = (_gate_slice(haiku.LSTM_GATES, gate, hidden, axis=1), row_range)
+            into = (order.select(gate, axis=1), row_range)
             weight.append(Part(source.tensors[role], (*take, _TRANSPOSE), into))
         offset = -haiku.LSTM_FORGET_BIAS if gate == "f" else 0
-        bias += _summed_biases(source, take, (_gate_slice(haiku.LSTM_GATES, gate, hidden),), offset)
+        bias += _summed_biases(source, take, (order.select(gate),), offset)
     parts = {target.leaves["weight"]: weight, target.leaves["bias"]: bias}
     return [LayerMatch(source, target, Layout(), parts)]
 
