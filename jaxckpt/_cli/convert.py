@@ -1,14 +1,16 @@
 """`jaxckpt convert`: converts PyTorch weights into a new run."""
 
 import ast
+import contextlib
 import dataclasses
 import importlib
 import inspect
 import os
 import re
 import runpy
+import shlex
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from absl import flags
@@ -20,6 +22,7 @@ from jaxckpt._cli.export import require_empty
 from jaxckpt._cli.output import UsageError, busy_bar, print_json, print_line
 from jaxckpt._errors import CheckpointError, ConversionError
 from jaxckpt._formats.files import ReadOptions
+from jaxckpt._models import nnx
 from jaxckpt._run.opening import with_source
 from jaxckpt._storage.locating import locate
 from jaxckpt.convert import Conversion, fill_module, from_torch, training_fields
@@ -30,13 +33,18 @@ _PAIR_FLAGS = {
     "layouts": (r"=(?=[a-z_]+(?:[: ]|$))", "REGEX=LAYOUT, or the dict that an error printed"),
     "tied": ("=", "ABSENT=PRESENT, which are two names of one tensor"),
 }
+# An argument that is also a flag, with the list, the dict or the first character of its value.
+_ADVISED_ARGUMENT = re.compile(
+    r"(?<!\S)(?P<name>call_kwargs|key|layouts|rename|sample|skip|tied|tolerance|torch_sample)="
+    r"(?P<value>\[\n[\s\S]*?\n  \]|\{.*\}|[^\s,.]?)"
+)
 
 
 def run(values: flags.FlagValues, source_path: str, target_path: str) -> int:
     _check_flags(values)
     folder = require_empty(locate(target_path))
     target = _import_object(values.model) if values.model else values.like and _weights_like(values)
-    with busy_bar("Converting"):
+    with busy_bar("Converting"), _naming_flags_in_errors():
         if values.mapping:
             conversion = Conversion.load(values.mapping, target, **_model_inputs(values))
             weights = conversion.apply(source_path, key=values.key)
@@ -68,6 +76,22 @@ def _check_flags(values: flags.FlagValues) -> None:
     for name in ("torch_model", "rename", "skip", "layouts", "tied"):
         if values.mapping and values[name].value:
             raise UsageError(f"--mapping is applied unchanged, so --{name} would do nothing.")
+
+
+@contextlib.contextmanager
+def _naming_flags_in_errors() -> Iterator[None]:
+    """Rewords the advice in an error, from the arguments of `from_torch` to the flags."""
+
+    def as_flag(argument: re.Match[str]) -> str:
+        name, value = argument["name"], argument["value"]
+        is_literal = value.startswith(("[", "{"))
+        return f"--{name}={shlex.quote(value) if is_literal else value}".removesuffix("=")
+
+    try:
+        yield
+    except CheckpointError as error:
+        text = str(error).replace("strict=False", "--nostrict")
+        raise CheckpointError(_ADVISED_ARGUMENT.sub(as_flag, text)) from error
 
 
 def _convert(path: str, target: Any, values: flags.FlagValues) -> Conversion:
@@ -156,4 +180,6 @@ def _weights_like(values: flags.FlagValues) -> Any:
         raise ConversionError(f"{values.like} has no dict of params to take the shapes from.")
     if isinstance(rest, Mapping) and "batch_stats" in rest:
         return {"params": params, **rest}
-    return params, rest if isinstance(rest, Mapping) else {}
+    # A pair keeps the checkpoint's division into the two fields. Only dicts can make one.
+    parts = params, rest if isinstance(rest, Mapping) else {}
+    return tuple(dict(part) if nnx.is_a(part, "State") else part for part in parts)

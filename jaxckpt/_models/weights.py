@@ -67,7 +67,8 @@ def model_of(value: Any) -> Model:
 
 
 def purpose_of(form: Form, path: Path, array: Array, box: Any) -> Purpose:
-    if array.kind == "key":
+    # A module that was loaded without a template has NNX's variables in plain dicts.
+    if array.kind == "key" or nnx.is_a(box, "RngState"):
         return "random"
     if form == "equinox" and not array.is_inexact:
         # Equinox takes gradients for floating arrays only.

@@ -351,13 +351,34 @@ def test_command_takes_shapes_from_a_run_and_rules_from_flags(convert):
     assert agrees(restored("new", Net()), torch_net(4))
 
 
+def dropout_net():
+    model = NnxNet()
+    model.drop = nnx.Dropout(0.5, rngs=nnx.Rngs(1))
+    return model
+
+
+def test_command_fills_nnx_modules_with_dropout_and_advises_flags(convert):
+    jaxckpt.Checkpoint("old").save(jaxckpt.State(dropout_net()))
+    assert """--layouts='{r"^out": "flatten:2"}'""" in convert("new", "--like=old", status=1)
+    advice = convert("new", "--like=old", "--rename=^out=o", "--layouts=out=linear", status=1)
+    assert "--rename, leave layers out with --skip, or pass --nostrict." in advice
+    rules = ["--layouts=fused=split:a,b flatten:2", "--rename=^out=o"]
+    convert("split", f"--model={__name__}:dropout_net", *rules)
+    convert("whole", "--like=old", *rules)
+    convert("split_again", "--like=split", *rules)
+    for run in ("split", "whole", "split_again"):
+        assert agrees(jaxckpt.load_pretrained(run, dropout_net())[0], torch_net(4))
+    assert agrees(restored("split_again", dropout_net()), torch_net(4))
+    assert agrees(jaxckpt.load("whole", like=jaxckpt.State(dropout_net())).params, torch_net(4))
+
+
 @pytest.mark.parametrize(
     ("flags", "status", "message"),
     [
         ([], 2, "one of --model and --like"),
         (["--model=nets"], 2, "FILE.py:NAME"),
         (["--model=absent.py:Net"], 1, "absent.py:Net gave FileNotFoundError"),
-        ([f"--model={__name__}:Net"], 1, "needs sample"),
+        ([f"--model={__name__}:Net"], 1, "needs --sample"),
         ([f"--model={__name__}:NnxNet", "--rename=x"], 2, "--rename takes REGEX=NEW"),
         (["--mapping=m", "--skip=x"], 2, "--skip would do nothing"),
     ],
