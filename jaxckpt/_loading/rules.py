@@ -2,10 +2,10 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
-from jaxckpt._errors import CheckpointError
+from jaxckpt._errors import CheckpointError, choices, warn
 from jaxckpt._models.weights import WeightLeaf
 
 Regex: TypeAlias = str | re.Pattern[str]
@@ -19,11 +19,11 @@ class NameRules:
 
     Attributes:
         renames: Each regex with its replacement, in the order in which they apply.
-        skips: Returns whether `skip` matches any of the names that it is given.
+        skips: The compiled form of each regex in `skip`, by the regex as it was given.
     """
 
     renames: list[tuple[re.Pattern[str], Any]]
-    skips: Callable[..., bool]
+    skips: dict[Regex, re.Pattern[str]]
 
     @staticmethod
     def of(rename: Renames, skip: Skips) -> "NameRules":
@@ -31,7 +31,7 @@ class NameRules:
         if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
             raise CheckpointError(f"rename takes a list of (regex, replacement), not {rename!r}.")
         renames = [(_compiled(pattern, "rename"), replacement) for pattern, replacement in pairs]
-        return NameRules(renames, name_matcher(skip, "skip"))
+        return NameRules(renames, component_regexes(skip, "skip"))
 
     def renamed(self, name: str) -> str:
         for pattern, replacement in self.renames:
@@ -44,22 +44,38 @@ class NameRules:
         return name
 
     def skips_leaf(self, leaf: WeightLeaf) -> bool:
-        return self.skips(*leaf_spellings(leaf))
+        return any(matches_any(skip, leaf_spellings(leaf)) for skip in self.skips.values())
 
     def skips_tensor(self, name: str) -> bool:
-        return self.skips(name, self.renamed(name))
+        spellings = name, self.renamed(name)
+        return any(matches_any(skip, spellings) for skip in self.skips.values())
+
+    def spellings(self, tensors: Iterable[str], leaves: Iterable[WeightLeaf]) -> list[str]:
+        """Returns every name by which a regex can select one of these tensors or leaves."""
+        names = [spelling for name in tensors for spelling in (name, self.renamed(name))]
+        return names + [spelling for leaf in leaves for spelling in leaf_spellings(leaf)]
+
+    def warn_of_unmatched_skips(self, tensors: Iterable[str], leaves: Iterable[WeightLeaf]) -> None:
+        """Warns of a likely typo, which would load the weights that were meant to be left out."""
+        names = self.spellings(tensors, leaves) if self.skips else []
+        for given, pattern in self.skips.items():
+            if not matches_any(pattern, names):
+                components = dict.fromkeys(re.split("[./]", "/".join(names)))
+                warn(
+                    f"skip={given!r} leaves nothing out: it matches no whole component of a name "
+                    f"in the source or the target. {choices(given, components)}"
+                )
 
 
-def name_matcher(given: Skips, argument: str) -> Callable[..., bool]:
-    """Returns a function that tests whether a regex matches whole components of any given name.
+def component_regexes(given: Skips, argument: str) -> dict[Regex, re.Pattern[str]]:
+    """Returns the `component_regex` of each regex that is given, by that regex.
 
     Args:
         given: One regex, or several.
         argument: The name of the user's argument, for errors.
     """
     listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    patterns = [component_regex(pattern, argument) for pattern in listed if pattern is not None]
-    return lambda *names: any(matches_any(pattern, names) for pattern in patterns)
+    return {regex: component_regex(regex, argument) for regex in listed if regex is not None}
 
 
 def leaf_spellings(leaf: WeightLeaf) -> tuple[str, str]:

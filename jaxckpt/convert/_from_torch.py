@@ -61,7 +61,8 @@ def from_torch(
         key: Where the weights are in the source, as for `read_torch`.
         rename: Pairs of a regex and its replacement, applied in order to the source's names.
         skip: Regexes for the layers to leave out. Each must match whole components of a name, in
-            the source or in the target. Skipped leaves keep their values.
+            the source or in the target. Skipped leaves keep their values. A regex that matches
+            nothing gives a warning.
         layouts: A dict from a regex, matched as in `skip`, to a layout that shapes cannot show,
             such as `"flatten:16"`. An error tells you when one is needed.
         strict: Whether a missing, unexpected or mismatched weight is an error. If false, it is only
@@ -98,6 +99,7 @@ def from_torch(
         sample, notes = replace_constant_sample(sample, may_replace=torch_sample is None)
     opened, inputs = open_with_sample(target, sample, call_kwargs)
     rules.check_layouts(tensors.nodes, opened.leaves.values())
+    rules.warn_of_unmatched_skips(tensors.nodes, opened.leaves.values())
     if inputs is None or tensors.module is None:
         matching = Matching(tensors, opened, rules)
         match_by_name(matching, matching.set_constants_aside(), matching.leaves())

@@ -12,7 +12,14 @@ from jaxckpt._plain_data import whole_number
 from jaxckpt._tracing.graph import order_of_use
 from jaxckpt._tracing.jaxprs import graph_of
 from jaxckpt._typing import PyTree
-from jaxckpt.training._leaves import LeafSelection, layer_of, map_named, named_leaves, select_names
+from jaxckpt.training._leaves import (
+    LeafSelection,
+    layer_of,
+    map_named,
+    named_leaves,
+    select_names,
+    trained_names,
+)
 
 _FROZEN = "frozen"
 
@@ -58,7 +65,8 @@ def layer_order(forward: Callable[..., PyTree], params: PyTree, *sample: PyTree)
 
     Returns:
         The path of each layer that is used, from the input to the output, as `unfreeze_gradually`
-        takes them. A scanned stack is not split into its layers.
+        takes them. A scanned stack is not split into its layers. In an NNX module, only layers
+        with an `nnx.Param` are listed.
 
     Example:
         >>> params = {"stem": {"kernel": jnp.ones((4, 3))}, "head": {"kernel": jnp.ones((3, 2))}}
@@ -67,9 +75,7 @@ def layer_order(forward: Callable[..., PyTree], params: PyTree, *sample: PyTree)
         >>> jaxckpt.training.layer_order(forward, params, jnp.ones(4))
         ['stem', 'head']
     """
-    leaves = named_leaves(params)
-    # Of Linen's whole variables, only the `params` collection trains.
-    trained = {name for name in leaves if name.startswith("params/")} or set(leaves)
+    leaves, trained = named_leaves(params), trained_names(params)
 
     def flat_forward(values: list[jax.Array], inputs: PyTree) -> list[jax.Array]:
         given = dict(zip(leaves, values, strict=True))

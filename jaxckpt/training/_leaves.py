@@ -6,7 +6,7 @@ from typing import Any, TypeAlias, TypeVar
 from jaxckpt._compat import jax_versions
 from jaxckpt._errors import CheckpointError, some
 from jaxckpt._loading.report import Report
-from jaxckpt._loading.rules import Skips, name_matcher
+from jaxckpt._loading.rules import Skips, component_regexes, matches_any
 from jaxckpt._models import nnx
 from jaxckpt._models.building import Builder
 from jaxckpt._models.flattening import flatten_template
@@ -25,6 +25,18 @@ def named_leaves(tree: PyTree) -> dict[str, Any]:
     """Returns each array by its name, without any NNX variable or Linen box around it."""
     root = flatten_template(tree, "The weights")
     return {path_name(path): _value(node, box) for path, node, box in arrays_of(root)}
+
+
+def trained_names(tree: PyTree) -> set[str]:
+    """Returns the names of the arrays that an optimizer gets: not statistics or random state."""
+    root = flatten_template(tree, "The weights")
+    boxes = {path_name(path): box for path, _, box in arrays_of(root)}
+    if nnx.is_graph_node(tree) or nnx.is_a(tree, "State"):
+        found = {name for name, box in boxes.items() if nnx.is_a(box, "Param")}
+    else:
+        # Of Linen's whole variables, only the `params` collection trains.
+        found = {name for name in boxes if name.startswith("params/")}
+    return found or {name for name, box in boxes.items() if not nnx.is_a(box, "RngState")}
 
 
 def map_named(function: Callable[[str, Any], Any], tree: PyTree) -> PyTree:
@@ -87,8 +99,12 @@ def select_names(names: Collection[str], selection: LeafSelection, argument: str
             )
         reason = "the report lists every leaf as loaded"
     else:
-        matches = name_matcher(selection, argument)
-        found = {name for name in names if matches(name, without_params_prefix(name))}
+        found = {
+            name
+            for pattern in component_regexes(selection, argument).values()
+            for name in names
+            if matches_any(pattern, (name, without_params_prefix(name)))
+        }
         layers = some([*dict.fromkeys(map(layer_of, names))], 12)
         reason = (
             f"{selection!r} matches no whole component of a leaf's path. The layers are {layers}"

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from jaxckpt._compat import flax_versions
 from jaxckpt._errors import CheckpointError
+from jaxckpt._models import nnx
 from jaxckpt._typing import PyTree
 
 _OptimizerStateT = TypeVar("_OptimizerStateT")
@@ -97,18 +99,19 @@ class Plateau:
         """Records the result of one validation, and lowers the rate if that is due.
 
         Args:
-            optimizer_state: The state of an optimizer from `wrap`.
+            optimizer_state: The state of an optimizer from `wrap`, or an `nnx.Optimizer`.
             value: The validation metric. Lower is better, so for an accuracy pass `1 - accuracy`.
 
         Returns:
-            The new optimizer state.
+            The new optimizer state. An `nnx.Optimizer`, or its `opt_state`, is updated in place
+            and returned.
 
         Example:
             >>> plateau = jaxckpt.training.Plateau(1e-3)
             >>> state = plateau.wrap(optax.adam(1e-3)).init(jnp.ones(2))
             >>> state = plateau.observe(state, 0.7)
         """
-        _plateau_state(optimizer_state)  # Raises if there is none.
+        plateaus = _plateau_states(optimizer_state)
 
         def advance(state: Any) -> Any:
             if not _is_plateau_state(state):
@@ -116,16 +119,20 @@ class Plateau:
             # An `nnx.Optimizer` wraps each array in a variable, which optax cannot take.
             leaves, structure = jax.tree.flatten(state)
             _, after = self._reduce_on_plateau().update((), type(state)(*leaves), value=value)
-            return jax.tree.unflatten(structure, after)
+            if not _has_nnx_variables(state):
+                return jax.tree.unflatten(structure, after)
+            for variable, new in zip(state, after, strict=True):
+                flax_versions.set_raw_value(variable, new)
+            return state
 
         result: _OptimizerStateT = jax.tree.map(advance, optimizer_state, is_leaf=_is_plateau_state)
-        return result
+        return optimizer_state if all(map(_has_nnx_variables, plateaus)) else result
 
     def current_rate(self, optimizer_state: PyTree) -> jax.Array:
         """Reads the learning rate from an optimizer's state.
 
         Args:
-            optimizer_state: The state of an optimizer from `wrap`.
+            optimizer_state: The state of an optimizer from `wrap`, or an `nnx.Optimizer`.
 
         Returns:
             The rate after the drops so far, as a scalar array.
@@ -135,15 +142,20 @@ class Plateau:
             >>> float(plateau.current_rate(plateau.wrap(optax.sgd(0.5)).init(jnp.ones(2))))
             0.5
         """
-        scale: jax.Array = jax.tree.leaves(_plateau_state(optimizer_state).scale)[0]
+        scale: jax.Array = jax.tree.leaves(_plateau_states(optimizer_state)[0].scale)[0]
         return self.rate * scale
 
 
-def _plateau_state(optimizer_state: PyTree) -> PyTree:
-    for node in jax.tree.leaves(optimizer_state, is_leaf=_is_plateau_state):
-        if _is_plateau_state(node):
-            return node
-    raise CheckpointError("This optimizer has no plateau in it. Build it with Plateau.wrap.")
+def _plateau_states(optimizer_state: PyTree) -> list[PyTree]:
+    nodes = jax.tree.leaves(optimizer_state, is_leaf=_is_plateau_state)
+    states = [node for node in nodes if _is_plateau_state(node)]
+    if not states:
+        raise CheckpointError("This optimizer has no plateau in it. Build it with Plateau.wrap.")
+    return states
+
+
+def _has_nnx_variables(state: PyTree) -> bool:
+    return nnx.is_a(state.scale, "Variable")
 
 
 def _is_plateau_state(state: object) -> bool:

@@ -25,7 +25,7 @@ from jaxckpt._tree.fit import Fitting
 from jaxckpt._tree.nodes import Array, Branch, Node, arrays, leaves, type_name
 from jaxckpt._typing import PyTree
 from jaxckpt.convert import from_torch
-from jaxckpt.training._leaves import WeightsT
+from jaxckpt.training._leaves import WeightsT, last_part
 
 # The entries of a training state, beside `params`, that hold no weights of the model.
 _NOT_WEIGHTS = re.compile(r"opt(im\w*|_\w*)?|step|epoch|count|extras|tx|rngs?|key|metrics|ema\w*")
@@ -65,7 +65,7 @@ def load_pretrained(
         key: The part of the source that holds the weights, such as `"extras.ema.average"`.
         rename: `(regex, replacement)` pairs, applied in order to the source's names.
         skip: A regex, or several, for the leaves to leave out on both sides. Each must match whole
-            components of a path.
+            components of a path. A regex that matches nothing gives a warning.
         strict: Whether to raise if a leaf that is not skipped is missing from the source, has no
             place in `like`, or does not fit.
         layouts: For PyTorch sources only, as for `from_torch`.
@@ -104,7 +104,7 @@ def load_pretrained(
         result = None if is_torch(source, "nn.Module") else load_unless_torch(_in_memory(source))
     if result is None:
         options: dict[str, Any] = {"key": key, "strict": strict, "layouts": layouts, "tied": tied}
-        conversion = from_torch(source, like, rename=rules.renames, skip=skip, **options)
+        conversion = from_torch(source, like, rename=rules.renames, skip=[*rules.skips], **options)
         result = conversion.weights, conversion.report
     return result
 
@@ -207,12 +207,15 @@ def _match(stored: dict[str, _SourceArray], target: ModelWeights, rules: NameRul
     """Decides what becomes of each leaf on both sides, without reading any values."""
     report = Report()
     wanted = {name: leaf for name, leaf in target.leaves.items() if leaf.purpose != "random"}
+    source_names = []
     for name in [*wanted, *stored]:
         original = stored[name].name if name in stored else name
         inner = original.partition("/")[2] if target.form in ("variables", "pair") else original
+        source_names += [name, original, inner]
         skips_source = any(map(rules.skips_tensor, (name, original, inner)))
         if skips_source or (name in wanted and rules.skips_leaf(wanted[name])):
             add_path(report, "skipped", name, "keeps its value" if name in wanted else "")
+    rules.warn_of_unmatched_skips(source_names, target.leaves.values())
     skipped = set(report.skipped)
     saved: dict[Any, Node] = {n: array.node for n, array in stored.items() if n not in skipped}
     template: dict[Any, Node] = {n: leaf.node for n, leaf in wanted.items() if n not in skipped}
@@ -235,10 +238,16 @@ def _match(stored: dict[str, _SourceArray], target: ModelWeights, rules: NameRul
 
 def _advice(report: Report, target: ModelWeights) -> list[str]:
     """Says what to do if the source has model state, and the target is parameters alone."""
-    left_over = {name.partition("/")[0] for name in report.unexpected} & {"batch_stats", "state"}
-    if target.form != "tree" or not left_over:
+    collections = {name.partition("/")[0] for name in report.unexpected} & {"batch_stats", "state"}
+    has_statistics = any(leaf.purpose == "statistic" for leaf in target.leaves.values())
+    left_over = set(map(last_part, report.unexpected))
+    if target.form == "tree" and collections:
+        whole, skip = "variables", min(collections)
+    elif target.form == "nnx" and not has_statistics and {"mean", "var"} <= left_over:
+        whole, skip = "module", "(mean|var)$"
+    else:
         return []
     return [
-        "To load the statistics too, pass the whole variables as like. To leave them out, pass "
-        f"skip={min(left_over)!r}."
+        f"To load the statistics too, pass the whole {whole} as like. To leave them out, pass "
+        f"skip={skip!r}."
     ]

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from helpers import assert_same
-from nets import Tied, values
+from nets import Tied, X, train_step, values
 
 import jaxckpt
 from jaxckpt import Checkpoint, Keep, State, training
@@ -139,3 +140,54 @@ def test_average_of_trees_that_differ_is_a_mismatch(run, other):
 def test_average_refuses_impossible_weights(run, weights):
     with pytest.raises(jaxckpt.CheckpointError, match="weights must be 2 finite numbers"):
         training.average([run, run], weights=weights)
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_plateau_lowers_the_rate_of_the_live_nnx_optimizer(run, whole):
+    def start():
+        model = Tied(0)
+        return State(model, None, nnx.Optimizer(model, plateau.wrap(optax.sgd(1)), wrt=nnx.Param))
+
+    plateau, ckpt = training.Plateau(1.0, factor=0.5, patience=0), Checkpoint(run)
+    ckpt.state = start()
+    model, optimizer = ckpt.state.params, ckpt.state.optimizer_state
+    given = optimizer if whole else optimizer.opt_state
+    assert plateau.observe(given, 1.0) is given
+    nnx.jit(plateau.observe)(given, 1.0)
+    optimizer.update(model, jax.tree.map(jnp.ones_like, nnx.state(model, nnx.Param)))
+    np.testing.assert_array_equal(model.first.bias[...], -0.5)
+    ckpt.save()
+    assert plateau.current_rate(jaxckpt.load(run, like=start()).optimizer_state) == 0.5
+
+
+def test_layer_order_of_an_nnx_module_lists_only_layers_with_parameters():
+    model = Tied(0, tie=False)
+    layers = training.layer_order(lambda model, x: model(x), model, X)
+    assert layers == ["first", "norm", "second"]
+    graph, state = nnx.split(model)
+    forward = lambda state, x: nnx.merge(graph, state)(x)  # noqa: E731
+    assert training.layer_order(forward, state, X) == layers
+    tx = training.unfreeze_gradually(optax.sgd(1), layers, steps_per_epoch=1)
+    train_step(model, nnx.Optimizer(model, tx, wrt=nnx.Param))
+    assert_same(values(model.first), values(Tied(0, tie=False).first))
+    assert (model.second.kernel[...] != Tied(0, tie=False).second.kernel[...]).any()
+
+
+def test_nnx_parameters_alone_are_told_how_to_leave_the_statistics_out(run):
+    Checkpoint(run).save(State(saved := nnx.BatchNorm(2, rngs=nnx.Rngs(0))))
+    like = jax.tree.map(jnp.zeros_like, nnx.state(saved, nnx.Param))
+    with pytest.raises(jaxckpt.MismatchError, match=r"whole module .* skip='\(mean\|var\)\$'"):
+        jaxckpt.load_pretrained(run, like)
+    params, report = jaxckpt.load_pretrained(run, like, skip="(mean|var)$")
+    assert report.skipped == ["mean", "var"]
+    np.testing.assert_array_equal(params["scale"][...], 1)
+
+
+@pytest.mark.parametrize(
+    "source", [{"head": {"kernel": np.ones((2, 3))}}, {"head.weight": np.ones((3, 2))}]
+)
+def test_skip_that_matches_nothing_warns(source):
+    like = {"body": {"kernel": jnp.zeros((1, 1))}, "head": {"kernel": jnp.zeros((2, 3))}}
+    with pytest.warns(UserWarning, match="skip='haed' leaves nothing out.*Did you mean 'head'"):
+        _, report = jaxckpt.load_pretrained(source, like, skip=iter(["body", "haed"]))
+    assert (report.loaded, report.skipped) == (["head/kernel"], ["body/kernel"])

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from jaxckpt._errors import CheckpointError, choices
-from jaxckpt._loading.rules import NameRules, component_regex, leaf_spellings, matches_any
+from jaxckpt._loading.rules import NameRules, component_regex, matches_any
 from jaxckpt._models.weights import WeightLeaf
 
 # Each layout, with a regex for its arguments.
@@ -49,9 +49,8 @@ class ConversionRules(NameRules):
 
     def check_layouts(self, tensors: Iterable[str], leaves: Iterable[WeightLeaf]) -> None:
         """Raises if an entry matches no layer, since a typo in it could give wrong weights."""
-        names = [spelling for name in tensors for spelling in (name, self.renamed(name))]
-        names += [name.removesuffix("_weight") for name in names]
-        names += [spelling for leaf in leaves for spelling in leaf_spellings(leaf)]
+        names = self.spellings(tensors, leaves)
+        names += [name.removesuffix("_weight") for name in self.spellings(tensors, ())]
         for pattern, kind, _ in self.layouts:
             if not matches_any(pattern, names):
                 raise CheckpointError(f"layouts has an entry for {kind!r} that matches no layer.")
