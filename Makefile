@@ -4,7 +4,8 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8
 
 .PHONY: demo test test-all test-without-torch test-colab lint format faults
-.PHONY: bench bench-limits bench-resume bench-sharded bench-torch bench-convert bench-predictions zoo
+.PHONY: bench bench-limits bench-resume bench-sharded bench-torch bench-convert bench-predictions
+.PHONY: bench-evaluate bench-intervals zoo
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/train.py --config=configs/digits.py $(ARGS)
@@ -59,6 +60,13 @@ bench-convert: $(VENV)/.has-test
 
 bench-predictions: $(VENV)/.has-examples
 	$(BIN)/python benchmarks/predictions.py $(ARGS)
+
+bench-evaluate: $(VENV)/.has-test
+	$(BIN)/python -m pip install --quiet torchmetrics
+	$(BIN)/python benchmarks/metrics.py $(ARGS)
+
+bench-intervals: $(VENV)/.has-bench
+	$(BIN)/python benchmarks/intervals.py $(ARGS)
 
 zoo: $(VENV)/.has-test
 	$(BIN)/python benchmarks/zoo.py $(ARGS)

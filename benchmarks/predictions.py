@@ -64,11 +64,7 @@ def read_batches(folder: Path, rows: int) -> None:
     assert sum(len(batch["logits"]) for batch in reader.batches(4096)) == rows
 
 
-def evaluate(folder: Path, rows: int) -> None:
-    assert jaxckpt.evaluate(jaxckpt.PredictionReader(folder, "store"))["rows"] == rows
-
-
-WRITES, READS = [write_store, write_pickle], [read_some, unpickle, read_batches, evaluate]
+WRITES, READS = [write_store, write_pickle], [read_some, unpickle, read_batches]
 
 
 def measure_here(task, folder: Path, rows: int) -> None:

@@ -20,7 +20,7 @@ UNKNOWN = (math.nan, math.nan)
 # A standard error below this is the rounding error of sums that cancel.
 _NO_VARIATION = 1e-12
 _SIMULATIONS = 1000
-_CANDIDATES = 24
+_CANDIDATES = 10
 
 
 def check_level(level: object) -> None:
@@ -56,7 +56,8 @@ def intervals(
         elif math.isnan(standard_error(estimate.changes)):
             low, high = UNKNOWN
         elif scale is Scale.CALIBRATION:
-            low, high = _absolute_sum_interval(estimates["calibration_gaps"], level, seed)
+            low = _lowest_calibration_error(estimates["calibration_gaps"], level, seed)
+            high = min(_jackknife_interval(estimate, Scale.ANY, level)[1], 1)
         else:
             low, high = _jackknife_interval(estimate, scale, level)
         value = estimate.value
@@ -106,8 +107,8 @@ def wilson_bounds(share: HostArray | float, flips: HostArray | float, quantile: 
     return np.asarray(np.clip(np.array([centre - margin, centre + margin]) / (1 + pull), 0, 1))
 
 
-def _absolute_sum_interval(gaps: Estimate, level: float, seed: int) -> Interval:
-    """Returns the true calibration errors under which the measured one would not be unusual.
+def _lowest_calibration_error(gaps: Estimate, level: float, seed: int) -> float:
+    """Returns the lowest true calibration error under which the measured one is not unusual.
 
     Noise adds to every absolute gap, so the measured sum is too high, by more the better a model is
     calibrated. For each candidate, the measured gaps are scaled to that sum and noise is simulated.
@@ -115,18 +116,14 @@ def _absolute_sum_interval(gaps: Estimate, level: float, seed: int) -> Interval:
     units, bins = gaps.changes.shape
     measured, rng = np.abs(gaps.value).sum(), np.random.default_rng(seed)
     if not measured:
-        return 0, float(np.sqrt(gaps.changes.var(0) * (units - 1)).sum())
+        return 0
     centred = gaps.changes - gaps.changes.mean(0)
     variances, axes = np.linalg.eigh(centred.T @ centred * (units - 1) / units)
-    noise = rng.standard_normal((_SIMULATIONS // 2, bins)) * np.sqrt(variances.clip(0)) @ axes.T
+    root = axes * np.sqrt(variances.clip(0)) @ axes.T
+    noise = rng.standard_normal((_SIMULATIONS, bins)) @ root
     # With few units the variances are uncertain too, as in a t interval.
     noise *= t_quantile(level, units) / special.ndtri((1 + level) / 2)
-    noise = np.concatenate([noise, -noise]).astype(np.float32)
-    reach = np.abs(noise).sum(1).max()
-    candidates = np.linspace(max(measured - reach, 0), measured + reach, _CANDIDATES)
-    true_gaps = (candidates[:, None, None] * gaps.value / measured).astype(np.float32)
-    simulated = np.sort(np.abs(true_gaps + noise) @ np.ones(bins, np.float32), axis=1)
-    tail = int(_SIMULATIONS * (1 - level) / 2)
-    usual_high, usual_low = (np.maximum.accumulate(simulated[:, at]) for at in (-1 - tail, tail))
-    low, high = (np.interp(measured, usual, candidates) for usual in (usual_high, usual_low))
-    return float(low), min(float(high), 1)
+    candidates = np.linspace(max(measured - np.abs(noise).sum(1).max(), 0), measured, _CANDIDATES)
+    simulated = np.abs(candidates[:, None, None] * gaps.value / measured + noise) @ np.ones(bins)
+    highest_usual = np.sort(simulated, axis=1)[:, int(_SIMULATIONS * (1 + level) / 2)]
+    return float(np.interp(measured, np.maximum.accumulate(highest_usual), candidates))
