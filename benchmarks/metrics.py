@@ -51,7 +51,9 @@ def write(folder: Path, task: str, rows: int) -> None:
                     labels = scores + rng.standard_normal(shape) > 0
                 else:
                     labels = rng.integers(shape[-1], size=shape[:-1])
-                    np.put_along_axis(scores, labels[..., None], rng.normal(4, 2, (*shape[:-1], 1)), -1)
+                    np.put_along_axis(
+                        scores, labels[..., None], rng.normal(4, 2, (*shape[:-1], 1)), -1
+                    )
                 site = rng.integers(10, size=BATCH)
                 writer.append({"logits": scores, "labels": labels, "site": site})
 

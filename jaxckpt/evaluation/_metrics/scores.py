@@ -153,23 +153,25 @@ def _softmax_sums(
     weights[positions, predicted] = 0
     sums = {"predicted": predicted, "others": weights.sum(1)}
     if in_full:
-        sums |= {"squares": np.vecdot(weights, weights), "in_top5": _is_in_top5(logits, labels)}
+        sums["squares"] = np.vecdot(weights, weights)
+        sums["in_top5"] = _is_in_top5(logits, labels, predicted)
     return sums
 
 
-def _is_in_top5(logits: HostArray, labels: HostArray) -> HostArray:
+def _is_in_top5(logits: HostArray, labels: HostArray, predicted: HostArray) -> HostArray:
     """As in `argmax`, the lower class wins a tie."""
     true = logits[np.arange(len(labels)), labels][:, None]
-    at_least = (logits >= true).view(np.uint8).sum(1, dtype=np.int32)
-    result: HostArray = at_least <= 5
-    # A row with more is still in the top five if enough of them are ties that it wins.
-    unsure = np.flatnonzero(~result)
-    unsure = unsure[(logits[unsure] > true[unsure]).view(np.uint8).sum(1, dtype=np.int32) < 5]
-    if len(unsure):
-        rows, true = logits[unsure], true[unsure]
-        is_lower_class = np.arange(logits.shape[1]) < labels[unsure, None]
-        result[unsure] = ((rows > true) | ((rows == true) & is_lower_class)).sum(1) < 5
-    return result
+    rank = _count_by_row(logits > true)
+    # Ties can matter only for a wrong prediction that is in the top five without them.
+    unsure = np.flatnonzero((rank < 5) & (predicted != labels))
+    is_lower_class = np.arange(logits.shape[1]) < labels[unsure, None]
+    rank[unsure] += _count_by_row((logits[unsure] == true[unsure]) & is_lower_class)
+    return rank < 5
+
+
+def _count_by_row(is_true: HostArray) -> HostArray:
+    # Several times as fast as `count_nonzero` along an axis.
+    return np.asarray(is_true.view(np.uint8).sum(1, dtype=np.int32))
 
 
 def _against_soft_labels(batch: CountedBatch, inputs: TaskInputs) -> Records:

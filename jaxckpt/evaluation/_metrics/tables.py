@@ -172,7 +172,9 @@ class _ParquetInput(InputTable):
     def _opened(self) -> Iterator[Any]:
         import pyarrow.parquet
 
-        with self._file.open().stream as stream, parsing(self._file, "Parquet file", OSError):
+        # The reader closes its stream when it is collected, so it needs a name.
+        reader = self._file.open()
+        with reader.stream as stream, parsing(self._file, "Parquet file", OSError):
             yield pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
 
     def length(self, name: str) -> int:
@@ -231,7 +233,12 @@ def _from_arrow(array: Any) -> HostArray:
     if isinstance(array.type, pa.FixedShapeTensorType):
         return _from_arrow(array.storage).reshape(len(array), *array.type.shape)
     if isinstance(array, pa.DictionaryArray):
-        array = array.dictionary_decode()
+        # Arrow cannot decode a dictionary of string views, which is what polars exports.
+        values = _from_arrow(array.dictionary)
+        if not array.null_count:
+            return np.asarray(values[array.indices.to_numpy()])
+        indices = array.indices.cast("int64").fill_null(-1).to_numpy()
+        return np.asarray(np.append(values.astype(object), np.array([None]))[indices])
     if not isinstance(array, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
         return np.asarray(array.to_numpy(zero_copy_only=False))
     items, lengths = _from_arrow(array.flatten()), array.value_lengths().fill_null(0).to_numpy()

@@ -18,6 +18,7 @@ from jaxckpt.evaluation._metrics.tables import Predictions
 from jaxckpt.evaluation._statistics.conformal_scores import (
     ConformalScorer,
     check_alpha,
+    generator_after,
     open_classifier,
     rows_needed,
     threshold_rank,
@@ -35,7 +36,7 @@ class Calibration:
         threshold: The highest score of a class in a set. With `by_class`, it is an array with a
             threshold for each class. It is infinite where there were too few calibration rows.
         classes: The number of classes.
-        rows: The number of rows in the calibration table.
+        rows: The number of calibration examples that counted.
         alpha: As it was passed to `calibrate`, and so are the attributes below.
         method: How classes are scored.
         penalty: The penalty of `"raps"`.
@@ -91,11 +92,10 @@ class Calibration:
                 f"was made for {self.classes:,}."
             )
         # The draws go on from those of the calibration rows, so that no two rows share one.
-        bits = np.random.PCG64(self.seed if seed is None else seed).advance(self.rows)
-        draws = np.random.Generator(bits).random(task.reader.rows)
+        rng = generator_after(self.seed if seed is None else seed, self.rows)
         sets = np.zeros((task.reader.rows, self.classes), bool)
         scorer = ConformalScorer(self.method, self.penalty, self.free_classes)
-        for chunk in scorer.chunks(task, draws):
+        for chunk in scorer.chunks(task, rng):
             sets[chunk.rows] = chunk.scores <= self.threshold
         return sets
 
@@ -197,7 +197,7 @@ def calibrate(
     scorer = ConformalScorer(method, penalty, free_classes)
     options: dict[str, Any] = {"temperature": temperature, "ignore_label": ignore_label}
     task = open_classifier(val, "The val predictions", columns=columns, **options)
-    chunks = scorer.chunks(task, np.random.default_rng(seed).random(task.reader.rows))
+    chunks = scorer.chunks(task, generator_after(seed, 0))
     parts = [(chunk.true_scores(), chunk.labels) for chunk in chunks]
     scores, labels = map(np.concatenate, zip(*parts, strict=True))
     threshold: float | HostArray
@@ -213,7 +213,7 @@ def calibrate(
         float(temperature),
         int(seed),
     )
-    return Calibration(threshold, task.classes, task.reader.rows, *settings)
+    return Calibration(threshold, task.classes, len(scores), *settings)
 
 
 def _class_thresholds(

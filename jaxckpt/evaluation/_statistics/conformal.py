@@ -17,6 +17,7 @@ from jaxckpt.evaluation._statistics.conformal_scores import (
     ConformalScorer,
     ScoredChunk,
     check_alpha,
+    generator_after,
     open_classifier,
     threshold_rank,
     threshold_score,
@@ -91,18 +92,16 @@ def conformal(
     val_rows, test_rows = (len(task.reader.counted_rows()) for task in (val_task, test_task))
     rank = threshold_rank(val_rows, alpha)
 
-    rng = np.random.default_rng(seed)
-    val_draws, test_draws = rng.random(val_task.reader.rows), rng.random(test_task.reader.rows)
-
     def chunks(of_val: bool, of_test: bool) -> Iterable[ScoredChunk]:
         return itertools.chain(
-            scorer.chunks(val_task, val_draws) if of_val else (),
-            scorer.chunks(test_task, test_draws) if of_test else (),
+            scorer.chunks(val_task, generator_after(seed, 0)) if of_val else (),
+            scorer.chunks(test_task, generator_after(seed, val_rows)) if of_test else (),
         )
 
     # Rows are numbered through `val` and then `test`. With trials, any row may be on either side.
     is_pooled, total, splits = trials is not None, val_rows + test_rows, []
     true_scores = np.concatenate([chunk.true_scores() for chunk in chunks(True, is_pooled)])
+    rng = generator_after(seed, total)
     for _ in range(trials or 1):
         is_test = (rng.permutation(total) if is_pooled else np.arange(total)) >= val_rows
         threshold = threshold_score(true_scores[~is_test[: len(true_scores)]], rank)

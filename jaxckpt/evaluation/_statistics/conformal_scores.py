@@ -56,6 +56,11 @@ def threshold_score(true_scores: HostArray, rank: int) -> float:
     return float(np.partition(np.append(true_scores, np.inf), rank - 1)[rank - 1])
 
 
+def generator_after(seed: int, rows: int) -> np.random.Generator:
+    """Returns the seeded generator as it stands once each of `rows` has had its uniform draw."""
+    return np.random.Generator(np.random.PCG64(seed).advance(rows))
+
+
 @dataclasses.dataclass(frozen=True)
 class ScoredChunk:
     """The score of every class for some rows of a table, with their labels if those were read."""
@@ -82,11 +87,11 @@ class ConformalScorer:
                 f"There is no method {self.method!r}. {choices(self.method, _METHODS)}"
             )
 
-    def chunks(self, task: Multiclass, draws: HostArray) -> Iterator[ScoredChunk]:
-        """Yields the scores of all rows that count. `draws` has a uniform number for each row."""
+    def chunks(self, task: Multiclass, rng: np.random.Generator) -> Iterator[ScoredChunk]:
+        """Yields the scores of all rows that count. Each of those rows takes one draw."""
 
         def scored(batch: CountedBatch) -> ScoredChunk:
-            scores = self._scores(log_softmax(batch, task.inputs), draws[batch.rows])
+            scores = self._scores(log_softmax(batch, task.inputs), rng.random(len(batch.rows)))
             if "labels" not in batch.values:
                 return ScoredChunk(batch.rows, scores, np.zeros(0, np.int64))
             if batch.labels.ndim > 1:
