@@ -5,6 +5,7 @@ import json
 import intervals as simulation
 import numpy as np
 import pytest
+from helpers import DATA
 from scipy import optimize, special, stats
 from sklearn import metrics
 
@@ -184,6 +185,13 @@ def test_a_stored_calibration_gives_the_sets_that_conformal_measures(method, tmp
     assert sets.sum(1).mean() == pytest.approx(expected["size"])
     with pytest.raises(jaxckpt.MismatchError, match=r"7 classes, .* made for 8"):
         calibration.sets({"logits": test["logits"][:, 1:]})
+
+
+def test_a_calibration_of_format_1_still_opens():
+    calibration = jaxckpt.Calibration.load(DATA / "format-1" / "calibration.json")
+    # The thresholds are 0.5, infinity and 2, and a probability of 0.5 has the score 0.69.
+    sets = calibration.sets({"logits": [[0, -np.inf, 0], [0, 0, -np.inf]]})
+    assert sets.tolist() == [[False, True, True], [False, True, False]]
 
 
 def test_calibration_by_class_covers_each_class(tmp_path):

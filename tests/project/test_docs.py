@@ -17,7 +17,9 @@ PAGES = {page.name: page for page in [*ROOT.glob("*.md"), *sorted((ROOT / "docs"
 ENDINGS = {
     "README.md": ["Starting at epoch 0", "True", "0.75"],
     "checkpoints.md": ["[3, 4, 5]"],
-    "analysis.md": ["accuracy 0.8, coverage 0.9"],
+    "analysis.md": ["0.7, 0.5", "0.8 ['south', 'south', 'south']"],
+    "calibration.md": ["3, True, 0.9", "(2000, 5) True"],
+    "comparing.md": ["['south']", "True"],
     "converting.md": ["4 loaded", "1"],
     "finetuning.md": ["15 trainable, 36 frozen", "1", "0.0005", "0.0001"],
     "format.md": ["('dense', 'kernel') (2, 3) 15.0\n('half',) (2,) 2.0"],
@@ -112,7 +114,7 @@ def test_links_lead_to_files_and_headings(name):
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
 
 
-NEVER_CONSTRUCTED = ("Conversion", "Description", "PredictionColumn", "Report")
+NEVER_CONSTRUCTED = ("Calibration", "Conversion", "Description", "PredictionColumn", "Report")
 
 
 def call_text(name, function):

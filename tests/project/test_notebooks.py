@@ -53,7 +53,11 @@ def test_convert_and_finetune(tmp_path, torch):
 def test_compare_and_analyse(tmp_path):
     text, pictures = shown("3_compare_and_analyse", tmp_path)
     assert 94.5 < float(re.search(r"Coverage: (\S+)%", text)[1]) < 96
-    assert pictures == 3
-    short, long = (jaxckpt.compare(tmp_path / f"runs/width128_steps{n}").iloc[0] for n in (30, 400))
-    assert long["accuracy"] <= short["accuracy"]
-    assert long["nll"] > 1.5 * short["nll"]
+    assert pictures == 5
+    assert float(re.search(r"Temperature: (\S+)", text)[1]) > 1.5
+    runs = tmp_path / "runs" / "digits"
+    table = jaxckpt.compare(runs / "*", over="seed")
+    assert table["accuracy"].diff().iloc[1] > 3 * table["accuracy_std"].max()
+    old, new = (jaxckpt.PredictionReader(runs / f"noise{n}_seed0", "eval_test") for n in (0.0, 0.4))
+    slices = jaxckpt.paired(old, new, by="noise")["by"]["noise"]
+    assert slices[0.0]["p_value"] > 0.05 > 0.01 > slices[0.5]["p_value"]

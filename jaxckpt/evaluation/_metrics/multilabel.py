@@ -66,13 +66,16 @@ class Multilabel(Task):
         }
 
     def row_values(self, records: Records) -> Records:
-        values, changes = [], np.zeros((2, len(records["correct"])))
+        values: list[list[float]] = [[], []]
+        changes = np.zeros((2, len(records["correct"])))
         for is_counted, ranking in self.rankings(records):
             if is_counted.any():
-                found = ranking.auroc(), ranking.average_precision()
-                values.append([value for value, _ in found])
-                changes[:, is_counted] += [change for _, change in found]
-        auroc, average_precision = map(pseudo_values, np.mean(values, 0), changes / len(values))
+                for index, metric in enumerate((Ranking.auroc, Ranking.average_precision)):
+                    value, change = metric(ranking)
+                    values[index].append(value)
+                    changes[index, is_counted] += change
+        changes /= len(values[0])
+        auroc, average_precision = map(pseudo_values, np.mean(values, 1), changes)
         return {
             "macro_auroc": auroc,
             "macro_average_precision": average_precision,

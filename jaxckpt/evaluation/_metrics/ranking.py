@@ -46,21 +46,29 @@ class Ranking:
         """Returns the mean of the precision at the score of each positive, or 0 if it has none."""
         if not self.positives:
             return 0.0, np.zeros(len(self._level))
-        found, selected = self.true_positives, self.true_positives + self.false_positives
-        terms = self._positives * found / selected
+        found = self.true_positives
+        terms = self._positives * found / (found + self.false_positives)
         value = float(terms.sum() / self.positives)
-        # Removing a row changes only the terms at and below its score.
-        above, one_fewer = terms.cumsum() - terms, np.maximum(selected - 1, 1)
-        without_negative = above + _sum_from_each(self._positives * found / one_fewer)
-        precision = (found - 1) / one_fewer
-        without_positive = above + _sum_from_each(self._positives * precision) - precision
-        return value, self._by_row(
-            value - without_positive / (self.positives - 1) if self.positives > 1 else 0 * terms,
-            value - without_negative / self.positives,
-        )
+        # Removing a row changes only the terms at and below its score. Each array here is as long
+        # as the table, so they are reused.
+        above = np.subtract(terms.cumsum(), terms, out=terms)
+        one_fewer = np.maximum(found + self.false_positives - 1, 1)
+        without_negative = _sum_from_each(self._positives * found / one_fewer)
+        without_negative += above
+        without_negative /= self.positives
+        precision = np.divide(found - 1, one_fewer, out=one_fewer)
+        without_positive = np.subtract(above, precision, out=above)
+        without_positive += _sum_from_each(self._positives * precision)
+        without_positive /= max(self.positives - 1, 1)
+        if self.positives == 1:
+            without_positive[:] = value
+        changes = self._by_row(without_positive, without_negative)
+        return value, np.subtract(value, changes, out=changes)
 
     def _by_row(self, for_positive: HostArray, for_negative: HostArray) -> HostArray:
-        return np.where(self._is_positive, for_positive[self._level], for_negative[self._level])
+        values = for_negative[self._level]
+        values[self._is_positive] = for_positive[self._level[self._is_positive]]
+        return values
 
 
 def _sum_from_each(values: HostArray) -> HostArray:

@@ -14,8 +14,8 @@ BAD_PROBABILITIES = "probabilities that are not between 0 and 1, or do not add u
 
 # Wide enough for probabilities that were stored in bfloat16 or rounded to a few digits.
 _SUM_TOLERANCE = 0.02
-# A block and its exponentials stay in the processor's cache over the several passes.
-_VALUES_PER_BLOCK = 1 << 17
+# This bounds the memory for one very long row. With smaller blocks, threads wait for the GIL.
+_VALUES_PER_BLOCK = 1 << 20
 # With more classes, the exponentials are most of the work, and float32 more than halves it.
 _MAX_FLOAT64_CLASSES = 64
 _USUAL_VOID_LABEL = 255
