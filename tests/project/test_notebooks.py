@@ -60,4 +60,5 @@ def test_compare_and_analyse(tmp_path):
     assert table["accuracy"].diff().iloc[1] > 3 * table["accuracy_std"].max()
     old, new = (jaxckpt.PredictionReader(runs / f"noise{n}_seed0", "eval_test") for n in (0.0, 0.4))
     slices = jaxckpt.paired(old, new, by="noise")["by"]["noise"]
-    assert slices[0.0]["p_value"] > 0.05 > 0.01 > slices[0.5]["p_value"]
+    assert abs(slices[0.0]["difference"]) < 0.05 < 0.15 < slices[0.5]["difference"]
+    assert slices[0.5]["p_value"] < 0.01

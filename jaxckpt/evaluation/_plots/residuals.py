@@ -26,7 +26,7 @@ def plot_residuals(
     ignore_label: float | None = -100,
     ax: Axes | None = None,
 ) -> Axes:
-    """Plots each residual of a regression, which is the label less the prediction.
+    """Plots each residual of a regression, which is the label minus the prediction.
 
     Of more than 20,000 values, it draws a random sample and the 100 largest residuals.
 
@@ -64,7 +64,7 @@ def plot_residuals(
     ax, opacity = axes_or_new(ax), float(np.clip(30 / np.sqrt(len(points)), 0.2, 0.8))
     ax.scatter(points[:, 0], points[:, 1], s=8, alpha=opacity, linewidths=0, rasterized=True)
     ax.axhline(0, linestyle="--", color="grey", linewidth=1)
-    ax.set(xlabel="prediction", ylabel="label less prediction")
+    ax.set(xlabel="prediction", ylabel="label minus prediction")
     if len(points) < total:
         ax.set_title(f"{len(points):,} of {total:,} residuals")
     return ax

@@ -69,7 +69,7 @@ def plot_slices(
     if metric == "difference":
         ax.axvline(0, color="black", linewidth=0.8)
     ax.set_yticks(places, [f"{_name(key)} ({found['rows']:,})" for key, found in slices])
-    xlabel = "second less first" if metric == "difference" else escaped(metric)
+    xlabel = "second minus first" if metric == "difference" else escaped(metric)
     ax.set(xlabel=xlabel, ylabel=f"{escaped(by)} (rows)", title=title)
     ax.set_ylim(len(slices) - 0.5, -0.5)
     ax.legend(loc="best")

@@ -64,7 +64,7 @@ def paired(
 
     Returns:
         A dict that prints as a table. It has the name of the `metric`, the number of `rows`, the
-        metric's value for the `first` and the `second`, and their `difference`, second less first,
+        metric's value for the `first` and the `second`, and their `difference`, second minus first,
         with its `interval` and a two-sided `p_value`. `fixed` and `broken` are the ids of the
         examples on which the second model does better and worse. With `by`,
         `result["by"][column][value]` has the same for a slice.
