@@ -1,6 +1,7 @@
 """`jaxckpt eval`: compares runs by the metrics of their stored predictions."""
 
 import csv
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,15 +11,25 @@ from absl import flags
 
 from jaxckpt._cli.output import UsageError, busy_bar, print_json, print_line, print_wide_table
 from jaxckpt._display import number_text
-from jaxckpt._errors import warn
+from jaxckpt._errors import CheckpointError, warn
 from jaxckpt._formats.csv_cells import csv_cell
-from jaxckpt.evaluation import comparison_rows, interval_text, paired, reader_at
+from jaxckpt.evaluation import comparison_rows, interval_text, labelled_runs, paired, reader_at
 
 _EVALUATE_FLAGS = ("by", "interval", "cluster", "task", "ignore_label")
+_ADVISED_ARGUMENT = re.compile(r'(?<![^\s(])(task|interval|ignore_label)=(?:"(\w+)")?')
 _KEY_COLUMNS = ("run", "step", "slice")
 
 
 def run(values: flags.FlagValues, *paths: str) -> int:
+    try:
+        return _run(values, paths)
+    except UsageError:
+        raise
+    except CheckpointError as error:
+        raise CheckpointError(_ADVISED_ARGUMENT.sub(r"--\1=\2", str(error))) from error
+
+
+def _run(values: flags.FlagValues, paths: Sequence[str]) -> int:
     if values.json and values.csv:
         raise UsageError("Choose one of --json and --csv.")
     options = {name: values[name].value for name in _EVALUATE_FLAGS if values[name].present}
@@ -51,6 +62,8 @@ def _step(text: str | None) -> Any:
 def _run_paired(
     values: flags.FlagValues, paths: Sequence[str], step: object, options: Mapping[str, Any]
 ) -> None:
+    if len(paths) == 1:
+        paths = [label for label, _ in labelled_runs(paths)]
     if len(paths) != 2 or step == "all" or values.over:
         raise UsageError("--paired takes two runs, and neither --step=all nor --over.")
     first, second = (reader_at(path, values.name, step, values.trusted) for path in paths)
@@ -64,10 +77,10 @@ def _run_paired(
     if values.json:
         print_json({"steps": [first.step, second.step], **_plain(result)})
         return
-    slices = {"all": result}
+    slices = [("all", result)]
     for column, found in result.get("by", {}).items():
-        slices |= {f"{column}={key}": each for key, each in found.items()}
-    rows = [{"slice": name, **_paired_cells(each)} for name, each in slices.items()]
+        slices += [(f"{column}={key}", each) for key, each in found.items()]
+    rows = [{"slice": name, **_paired_cells(each)} for name, each in slices]
     if not values.csv:
         for role, path, reader in zip(("first: ", "second:"), paths, (first, second), strict=True):
             print_line(f"{role} {path}" + ("" if reader.step is None else f", step {reader.step}"))

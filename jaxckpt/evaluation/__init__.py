@@ -20,6 +20,7 @@ from jaxckpt.evaluation._statistics.conformal import conformal
 from jaxckpt.evaluation._statistics.evaluate import evaluate, per_example
 from jaxckpt.evaluation._statistics.paired import paired
 from jaxckpt.evaluation._statistics.result import interval_text as interval_text
+from jaxckpt.evaluation._statistics.runs import labelled_runs as labelled_runs
 from jaxckpt.evaluation._statistics.runs import reader_at as reader_at
 from jaxckpt.evaluation._statistics.temperature import fit_temperature
 from jaxckpt.evaluation._store.column import PredictionColumn

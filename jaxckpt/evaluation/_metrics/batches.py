@@ -192,15 +192,24 @@ class BatchReader:
             if is_bad.any():
                 bad_rows = start + np.unique(row_of_position[is_bad])
                 problems["a mask that is neither true nor false"] = bad_rows
-        if "labels" in values and self.ignore_label is not None:
-            is_label = values["labels"] != self.ignore_label
-            is_counted &= is_label.any(1) if is_label.ndim > 1 else is_label
+        if "labels" in values:
+            is_counted &= ~self._is_ignored(values["labels"])
         if not is_counted.all():
             values = {role: array[is_counted] for role, array in values.items()}
             sizes = np.bincount(row_of_position[is_counted], minlength=len(sizes))
         kept = sizes > 0
         rows = start + np.flatnonzero(kept)
         return CountedBatch(rows, sizes[kept], values, is_counted, piece, kept, problems)
+
+    def _is_ignored(self, labels: HostArray) -> HostArray:
+        ignored = math.nan if self.ignore_label is None else self.ignore_label
+        if labels.ndim == 1:
+            return np.asarray(labels == ignored)
+        is_ignored = (labels == ignored).all(1)
+        if ignored in range(labels.shape[1]):
+            is_ignored |= labels[:, int(ignored)] == 1
+        # `jax.nn.one_hot` turns a void pixel or a padded token into zeros.
+        return np.asarray(is_ignored | ~labels.any(1) if self.axes else is_ignored)
 
     def _mask(self, start: int, column: HostArray, shapes: HostArray) -> HostArray:
         """Returns the mask for each position. One with fewer axes is repeated over the others."""
@@ -221,7 +230,9 @@ class BatchReader:
         is_ragged = column.dtype == object and np.ndim(column[0]) > 0 and column.ndim == 1
         blocks = [np.asarray(row)[None] for row in column] if is_ragged else [column]
         for index, block in enumerate(blocks):
-            if block.size and (block.ndim != 1 + len(expected) or block.shape[1 + axes :] != item):
+            is_wrong = block.ndim != 1 + len(expected) or block.shape[1 + axes :] != item
+            # A sequence may be empty, but a classifier's row of scores may not.
+            if is_wrong and (block.size or not axes):
                 raise MismatchError(
                     f"{self.table.subject} need {self.columns[role]} that are real numbers, with "
                     f"the same shape in every row. The first row has {list(expected)}, but row "
@@ -243,7 +254,7 @@ class BatchReader:
             return values.astype(np.float64)
         raise MismatchError(
             f"{self.table.subject} need {self.columns[role]} that are real numbers, with the same "
-            "shape in every row."
+            "shape in every row. Replace any names of classes with their numbers."
         )
 
     def _check_positions(self, start: int, first: HostArray, other: HostArray, role: str) -> None:

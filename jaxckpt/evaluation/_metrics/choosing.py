@@ -6,6 +6,8 @@ import numbers
 from collections.abc import Mapping
 from typing import TypeAlias
 
+import numpy as np
+
 from jaxckpt._errors import CheckpointError, MismatchError, choices, warn
 from jaxckpt._plain_data import whole_number
 from jaxckpt._tree.dtypes import HostArray
@@ -32,6 +34,8 @@ _SCORE_ROLES = ("logits", "probabilities", "predictions", "log_probs")
 _ROLES = (*_SCORE_ROLES, "labels", "mask", "ids")
 # A few single logits can lie between 0 and 1 by chance.
 _LEAST_SUSPICIOUS_SCORES = 4
+_VALUES_TO_SCAN = 1 << 20
+_ROWS_OF_LOG_PROBS = 256
 
 
 def open_task(
@@ -56,6 +60,8 @@ def open_task(
     if (whole_number(bins) or 0) < 1:
         raise CheckpointError(f"bins must be a positive integer, not {bins!r}.")
     table = open_table(predictions, subject)
+    if task is None and (stored := str(table.metadata.get("task"))) in TASKS:
+        task = stored
     role, reader = _find_columns(table, columns or {}, task, ignore_label, needs_labels)
     task = task or _infer_task(role, reader)
     if groups is not None and task not in _CLASSIFIERS:
@@ -90,7 +96,7 @@ def _find_columns(
     table: InputTable, columns: Columns, task: str | None, ignored: float | None, needs_labels: bool
 ) -> tuple[str, BatchReader]:
     """Returns the role of the column of scores, and a reader whose `axes` are not yet decided."""
-    names = _names_by_role(table, columns)
+    names = _names_by_role(table, columns if needs_labels else {**columns, "labels": None})
     if not table.names:
         raise CheckpointError(f"{table.subject} are empty: they have no rows.")
     candidates = [role for role in _SCORE_ROLES if columns.get(role)]
@@ -108,8 +114,6 @@ def _find_columns(
         )
     used = {"scores": names[role]}
     used |= {other: names[other] for other in ("labels", "mask") if other in names}
-    if not needs_labels:
-        used.pop("labels", None)
     if role == "log_probs" and "predictions" in names and "labels" in used:
         used["predicted"] = names["predictions"]
     lengths = {other: table.length(name) for other, name in used.items()}
@@ -129,8 +133,9 @@ def _find_columns(
 
 
 def _infer_task(role: str, reader: BatchReader) -> str:
-    """Returns the one task that the data fits. Among several, the writer's metadata may choose."""
+    """Returns the one task that the data fits. It raises if there are several."""
     if role == "log_probs":
+        _refuse_log_probs_by_class(reader)
         return "tokens"
     scores = without_last_one(reader.shapes["scores"])
     labels = without_last_one(reader.shapes["labels"])
@@ -149,8 +154,6 @@ def _infer_task(role: str, reader: BatchReader) -> str:
     else:
         is_ragged = reader.table.is_ragged(reader.columns["labels"])
         fits = ["tokens"] if is_ragged else ["tokens", "segmentation"]
-    if (stored := str(reader.table.metadata.get("task"))) in fits:
-        return stored
     if len(fits) > 1:
         options = " or ".join(f'task="{task}"' for task in fits)
         raise CheckpointError(
@@ -158,6 +161,20 @@ def _infer_task(role: str, reader: BatchReader) -> str:
             f"Pass {options}."
         )
     return fits[0]
+
+
+def _refuse_log_probs_by_class(reader: BatchReader) -> None:
+    """Raises if every row of `log_probs` is a classifier's, whose probabilities add up to 1."""
+    name = reader.columns["scores"]
+    rows = reader.table.first_rows(name, _ROWS_OF_LOG_PROBS)
+    if rows.ndim == 2 and rows.shape[1] > 1 and rows.dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            if are_probabilities(np.exp(rows.astype(np.float64))).all():
+                raise CheckpointError(
+                    f"{reader.table.subject} seem to have a log-probability for each class in "
+                    f'{name!r}. If so, pass columns={{"logits": "{name}"}}. If there is one for '
+                    'each token, pass task="tokens".'
+                )
 
 
 def _tasks_of_predictions(reader: BatchReader, axes: int, classifier: str) -> list[str]:
@@ -222,7 +239,7 @@ def _position_axes(task: str, role: str, reader: BatchReader) -> int:
         # Compared as stored first, because an image may be one pixel wide.
         if stored and stored[:-1] == reader.shapes["labels"] and len(stored) > 1:
             return len(stored) - 1
-        if scores == labels and stored and not _is_one_hot_map(reader):
+        if scores == labels and stored and not _is_one_hot_map(task, reader):
             return len(scores) or 1
         if len(scores) > 1 and labels in (scores[:-1], scores):
             return len(scores) - 1
@@ -235,13 +252,47 @@ def _position_axes(task: str, role: str, reader: BatchReader) -> int:
     )
 
 
-def _is_one_hot_map(reader: BatchReader) -> bool:
-    """Whether scores and labels of one shape have the classes on their last axis."""
-    scores = reader.shapes["scores"]
-    if len(scores) < 2 or scores[-1] == 1:
+def _is_one_hot_map(task: str, reader: BatchReader) -> bool:
+    """Whether scores and labels of one shape have the classes on their last axis.
+
+    Otherwise each score is a predicted class, or the single logit of a pixel with two classes.
+    """
+    shape, table = reader.shapes["scores"], reader.table
+    if len(shape) < 2 or shape[-1] == 1:
         return False
-    by_class = _with_mask_if_it_fits(dataclasses.replace(reader, axes=len(scores) - 1)).first()
-    return by_class.scores.dtype.kind == "f" and bool(are_probabilities(by_class.labels).all())
+    scores, labels = (table.first_rows(reader.columns[r], 1)[0] for r in ("scores", "labels"))
+    if np.asarray(scores).dtype.kind in "biu":
+        return False
+    if task == "tokens":
+        return True
+    name, filled, empty = reader.columns["labels"], 0, 0
+    for _, read in table.pieces([name], max(1, _VALUES_TO_SCAN // math.prod(shape))):
+        piece = read()[name]
+        for block in piece if piece.dtype == object else [piece]:
+            # An axis whose length varies between rows is not that of the classes.
+            if block.shape[-1] != shape[-1]:
+                return False
+            values = block.reshape(-1, shape[-1]).astype(np.float32)
+            is_empty = (~(values > 0) | (values == reader.ignore_label)).all(1)
+            if not (is_empty | are_probabilities(values)).all():
+                _refuse_classes_first(reader, np.asarray(labels, np.float32))
+                return False
+            filled, empty = filled + (~is_empty).sum(), empty + is_empty.sum()
+    if 0 < filled <= empty:
+        raise CheckpointError(
+            f"{table.subject} have labels that could be one-hot with many void pixels, or sparse "
+            f"masks of two classes: {_shapes_text(reader)}. Pass class ids as the labels, or for "
+            "masks give the scores a last axis of length 1."
+        )
+    return bool(filled)
+
+
+def _refuse_classes_first(reader: BatchReader, labels: HostArray) -> None:
+    if labels.ndim > 2 and len(labels) > 1 and (labels >= 0).all() and (labels.sum(0) == 1).all():
+        raise MismatchError(
+            f"{reader.table.subject} have one-hot labels with the classes on the first axis of a "
+            "row. Move that axis to the end with np.moveaxis, in the scores too."
+        )
 
 
 def _shapes_text(reader: BatchReader) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxckpt._errors import MismatchError
 from jaxckpt._tree.dtypes import HostArray
 from jaxckpt.evaluation._metrics.batches import CountedBatch
 from jaxckpt.evaluation._metrics.ranking import Ranking, pseudo_values
@@ -21,6 +22,7 @@ from jaxckpt.evaluation._metrics.tasks import (
 )
 
 _METRICS = ("micro_f1", "macro_f1", "macro_auroc", "macro_average_precision", "subset_accuracy")
+_NEED_SCORES = ("macro_auroc", "macro_average_precision")
 _NOT_COUNTED = -1
 
 
@@ -33,10 +35,17 @@ class Multilabel(Task):
         super().__init__(inputs)
         self._labels = math.prod(inputs.reader.shapes["scores"])
         self._threshold = 0 if inputs.kind is ScoreKind.LOGITS else 0.5
-        self.metrics, self.width = dict.fromkeys(_METRICS, Scale.SHARE), 3 * self._labels
+        self.has_scores, self.width = inputs.kind is not ScoreKind.CLASS_IDS, 3 * self._labels
+        names = [name for name in _METRICS if self.has_scores or name not in _NEED_SCORES]
+        self.metrics = dict.fromkeys(names, Scale.SHARE)
 
     def accumulate(self, batch: CountedBatch) -> Records:
         scores, labels = batch.scores, batch.labels
+        if batch.piece[self.reader.columns["labels"]].dtype == object and self.reader.axes:
+            raise MismatchError(
+                f"{self.reader.table.subject} need a 0 or a 1 for every label in every row, but "
+                "their rows differ in length."
+            )
         batch.refuse("labels that are neither 0 nor 1", (labels != 0) & (labels != 1))
         if self.inputs.kind is ScoreKind.LOGITS:
             batch.refuse(BAD_LOGITS, np.isnan(scores))
@@ -66,6 +75,8 @@ class Multilabel(Task):
         }
 
     def row_values(self, records: Records) -> Records:
+        if not self.has_scores:
+            return {"subset_accuracy": records["correct"]}
         values: list[list[float]] = [[], []]
         changes = np.zeros((2, len(records["correct"])))
         for is_counted, ranking in self.rankings(records):
@@ -84,18 +95,17 @@ class Multilabel(Task):
 
     def details(self, records: Records, sums: HostArray) -> dict[str, Any]:
         correct, either, _ = np.split(sums, 3)
+        found = {"label_f1": share_or_zero(2 * correct, either)}
+        if not self.has_scores:
+            return found
         ranked = [(r.auroc()[0], r.average_precision()[0]) for _, r in self.rankings(records)]
         auroc, average_precision = np.array(ranked).T
-        return {
-            "label_f1": share_or_zero(2 * correct, either),
-            "label_auroc": auroc,
-            "label_average_precision": average_precision,
-        }
+        return found | {"label_auroc": auroc, "label_average_precision": average_precision}
 
     def examples(self, batch: CountedBatch) -> Records:
         records = self.accumulate(batch)
         found = {"predicted": records["score"] > self._threshold, "correct": records["correct"]}
-        if self.inputs.kind is not ScoreKind.CLASS_IDS and not batch.problems:
+        if self.has_scores and not batch.problems:
             found["loss"] = (
                 batch.sum_by_row(classified(batch, self.inputs, 2)["loss"]) / batch.sizes
             )

@@ -10,6 +10,8 @@ from jaxckpt.evaluation._metrics.tasks import SUMS, Records, Scale, Task, TaskIn
 
 # Labels count as constant if their variance is this small a part of the sum that it came from.
 _ROUNDING = 1e-12
+_ROWS_FOR_COLUMN_MEANS = 30
+_SHARE_WITHIN_COLUMNS = 0.75
 
 
 class Regression(Task):
@@ -81,4 +83,20 @@ def _output_count(reader: BatchReader) -> int:
             "lower ones too. If they are all real values, pass ignore_label=None."
         )
     shape = reader.shapes["labels"]
-    return shape[0] if reader.axes == 1 and set().union(*sizes) == {shape[0]} else 1
+    if reader.axes != 1 or set().union(*sizes) == {shape[0]}:
+        return shape[0] if reader.axes == 1 else 1
+    if _columns_differ_in_mean(reader.only_labels().first(), name):
+        warn(
+            f"{reader.table.subject} have masked values, so all columns of {name!r} are pooled as "
+            "one output. Their means differ, which inflates r2. If they are separate outputs, "
+            "evaluate each on its own."
+        )
+    return 1
+
+
+def _columns_differ_in_mean(batch: CountedBatch, name: str) -> bool:
+    """Whether the differences between a matrix's columns make up much of its variance."""
+    if batch.piece[name].dtype == object or len(batch.rows) < _ROWS_FOR_COLUMN_MEANS:
+        return False
+    grid = np.ma.masked_invalid(batch.as_grid(batch.labels.astype(np.float64), np.nan))
+    return bool((grid - grid.mean(0)).var() < _SHARE_WITHIN_COLUMNS * grid.var())

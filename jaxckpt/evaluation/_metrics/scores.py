@@ -11,6 +11,7 @@ MAX_CLASS_ID = 100_000
 
 BAD_LOGITS = "logits that are NaN or infinite"
 BAD_PROBABILITIES = "probabilities that are not between 0 and 1, or do not add up to 1"
+_LABEL_ADVICE = ' (ignore_label= leaves out a void label, and task="regression" takes any number)'
 
 # Wide enough for probabilities that were stored in bfloat16 or rounded to a few digits.
 _SUM_TOLERANCE = 0.02
@@ -60,7 +61,8 @@ def class_ids(batch: CountedBatch, role: str, classes: int) -> HostArray:
     is_class = (values >= 0) & (values < np.int64(classes))
     if values.dtype.kind == "f":
         is_class &= values == values.round()
-    batch.refuse(f"{noun} that are neither a class from 0 to {classes - 1} nor one-hot", ~is_class)
+    problem = f"{noun} that are neither a class from 0 to {classes - 1} nor one-hot"
+    batch.refuse(problem + _LABEL_ADVICE * (role == "labels"), ~is_class)
     return np.where(is_class, values, 0).astype(np.int64)
 
 

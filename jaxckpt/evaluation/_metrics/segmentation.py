@@ -48,14 +48,17 @@ class Segmentation(Task):
     def finish(self, sums: HostArray) -> Records:
         correct, either = np.split(sums, 2, axis=-1)
         by_class = self.details({}, sums)
+        is_present = ~np.isnan(by_class["class_iou"])
         return {
-            "mean_iou": mean_where(by_class["class_iou"], either > 0),
-            "mean_dice": mean_where(by_class["class_dice"], either > 0),
+            "mean_iou": mean_where(by_class["class_iou"], is_present),
+            "mean_dice": mean_where(by_class["class_dice"], is_present),
             "pixel_accuracy": mean_or_nan(2 * correct.sum(-1), either.sum(-1)),
         }
 
     def details(self, records: Records, sums: HostArray) -> dict[str, Any]:
         correct, either = np.split(sums, 2, axis=-1)
+        # A void class can be predicted, which is an error, but it is not a class to score.
+        either = np.where(np.arange(self._classes) == self.reader.ignore_label, 0, either)
         return {
             "class_iou": mean_or_nan(correct, either - correct),
             "class_dice": mean_or_nan(2 * correct, either),

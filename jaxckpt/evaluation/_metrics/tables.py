@@ -69,16 +69,16 @@ class InputTable(abc.ABC):
         if first[:1] != (1,):
             return first
         # A sequence of one item would pass for an axis of length 1, so a longer one is preferred.
-        rows = self._first_rows(
+        rows = self.first_rows(
             name, min(_ROWS_TO_LOOK_AT, 1 + _VALUES_TO_LOOK_AT // math.prod(first))
         )
         return next((np.shape(row) for row in rows if np.shape(row)[:1] > (1,)), first)
 
     def is_ragged(self, name: str) -> bool:
         """Whether the first rows of a column are sequences of different lengths."""
-        return bool(self._first_rows(name, _ROWS_TO_LOOK_AT).dtype == object)
+        return bool(self.first_rows(name, _ROWS_TO_LOOK_AT).dtype == object)
 
-    def _first_rows(self, name: str, size: int) -> HostArray:
+    def first_rows(self, name: str, size: int) -> HostArray:
         return next(self.pieces([name], size))[1]()[name]
 
     def scalars(self, name: str, rows: int, purpose: str) -> HostArray:

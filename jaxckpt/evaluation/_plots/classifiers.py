@@ -248,7 +248,7 @@ def _curves(
 ) -> Iterator[tuple[str, Ranking]]:
     """Yields the start of the legend's text and the ranking of the rows, for each curve."""
     found = open_task(predictions, task=task, columns=columns, ignore_label=ignore_label)
-    if not (isinstance(found, Multilabel) or (isinstance(found, Binary) and found.has_scores)):
+    if not (isinstance(found, Multilabel | Binary) and found.has_scores):
         raise MismatchError(
             f"{found.reader.table.subject} need the scores of a binary or multilabel task for this "
             f"curve, and are of a {found.name} task."

@@ -120,7 +120,7 @@ def paired(
         if is_exact:
             test = _mcnemar(len(fixed), len(broken), old.rows, interval)
         else:
-            test = _t_test(*estimates, interval)
+            test = _t_test(*estimates, before.scales[metric], interval)
         values = [float(estimate.value) for estimate in estimates]
         found = {"rows": old.rows, "first": values[0], "second": values[1]}
         return found | {
@@ -210,10 +210,12 @@ def _matching_rows(one: _Side, two: _Side) -> HostArray:
     differs = one.sizes[order] != two.sizes
     if one.hashes is not None and two.hashes is not None:
         differs |= one.hashes[order] != two.hashes
+    elif noun == "rows" and one.task.reader.rows == two.task.reader.rows:
+        differs |= one.rows != two.rows
     if differs.any():
         advice = " If the rows are in another order, give both a column `ids`." * (noun == "rows")
         raise MismatchError(
-            f"{subjects[1]} have other labels than the first for "
+            f"{subjects[1]} have other labels or masks than the first for "
             f"{count(differs.sum(), 'example')}, with the {noun} {_listed(names[differs])}.{advice}"
         )
     return order
@@ -266,7 +268,7 @@ def _mcnemar(fixed: int, broken: int, rows: int, level: float) -> dict[str, Any]
     return {"interval": (min(low, net / rows), max(high, net / rows)), "p_value": p_value}
 
 
-def _t_test(old: Estimate, new: Estimate, level: float) -> dict[str, Any]:
+def _t_test(old: Estimate, new: Estimate, scale: Scale, level: float) -> dict[str, Any]:
     """Tests the difference against its jackknife error, with the same rows left out of both."""
     with np.errstate(invalid="ignore"):
         difference, changes = float(new.value - old.value), new.changes - old.changes
@@ -279,4 +281,10 @@ def _t_test(old: Estimate, new: Estimate, level: float) -> dict[str, Any]:
     else:
         statistic = abs(difference) / error if error else math.inf
         p_value = 2 * float(special.stdtr(len(changes) - 1, -statistic))
+        if scale is Scale.SHARE or error <= _ROUNDING * abs(difference):
+            # A few rows can all change in the same way by chance, and then show no variance. No
+            # test of that many can be surer than the sign test.
+            lowest = min(2 ** (1 - min(old.trials, new.trials)), 1)
+            margin = math.nan if lowest > 1 - level > p_value else margin
+            p_value = max(p_value, float(lowest))
     return {"interval": (difference - margin, difference + margin), "p_value": p_value}

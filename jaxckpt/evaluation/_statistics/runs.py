@@ -24,12 +24,15 @@ _FIRST_WILDCARD_PART = re.compile(r"[^/\\]*[*?[][^/\\]*")
 
 
 def labelled_runs(runs: Runs) -> list[tuple[str, PathLike]]:
-    """Returns the label and the folder of each run, with patterns expanded."""
+    """Returns the label and the folder of each run, with patterns expanded and no repeats."""
     if isinstance(runs, Mapping):
         labelled = list(runs.items())
     else:
         given = [runs] if isinstance(runs, str | os.PathLike) else runs
-        labelled = [(path, path) for pattern in given for path in _expanded(os.fspath(pattern))]
+        by_place: dict[str, str] = {}
+        for path in (path for pattern in given for path in _expanded(os.fspath(pattern))):
+            by_place.setdefault(locate(path).resolved().path, path)
+        labelled = [(path, path) for path in by_place.values()]
     if not labelled:
         raise CheckpointError("There are no runs to compare.")
     return labelled
