@@ -91,8 +91,12 @@ def main(argv: list[str]) -> None:
     if MEMORY.value:
         target, _ = abstract_target(), jnp.zeros(1).block_until_ready()
         from_torch = jaxckpt.from_torch  # Its package is imported here.
-        peak = extra_peak_bytes(lambda: from_torch(MEMORY.value, target).weights)
-        print(f"{peak / sum(4 * leaf.size for leaf in jax.tree.leaves(target)):.2f}", end="")
+        sizes, done = [4 * leaf.size for leaf in jax.tree.leaves(target)], []
+        peak = extra_peak_bytes(lambda: done.append(from_torch(MEMORY.value, target)))
+        (folder := Path(MEMORY.value).with_name("export")).mkdir()
+        (folder / "config.json").write_text("{}")
+        export = extra_peak_bytes(lambda: done[0].save_pretrained(folder))
+        print(f"{peak / sum(sizes):.2f} {(export - max(sizes)) / sum(sizes):.1%}")
         return
     rows = []
     for name, transposed in FILES.items():
@@ -100,8 +104,9 @@ def main(argv: list[str]) -> None:
             times = race(path := Path(folder, "gpt2.pt"), transposed)
             command = [sys.executable, __file__, f"--memory={path}"]
             memory = subprocess.check_output(command, text=True) if sys.platform == "linux" else ""
-        rows.append([name, *times, memory])
-    print_table(["GPT-2", "by hand", "from_torch", "times faster", "peak memory / result"], rows)
+        rows.append([name, *times, *(memory.split() or ["", ""])])
+    header = ["GPT-2", "by hand", "from_torch", "times faster", "peak memory / result"]
+    print_table([*header, "save_pretrained: peak beyond the largest tensor / model"], rows)
 
 
 if __name__ == "__main__":

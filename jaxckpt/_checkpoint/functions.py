@@ -16,7 +16,7 @@ from jaxckpt._errors import CheckpointError, CorruptError, MismatchError, NotFou
 from jaxckpt._formats import safetensors_file
 from jaxckpt._formats.files import ReadOptions
 from jaxckpt._formats.source import FIELDS, Source
-from jaxckpt._models import stateful
+from jaxckpt._models import pytorch, stateful
 from jaxckpt._models.flattening import flatten_for_saving, flatten_template
 from jaxckpt._processes.group import SINGLE_PROCESS, ProcessGroup
 from jaxckpt._run import background
@@ -44,7 +44,8 @@ def save(path: PathLike, tree: PyTree, *, backend: str | None = None) -> None:
 
     Args:
         path: A folder or a URL. A path that ends in `.safetensors` becomes one file of that format.
-        tree: Arrays, PRNG keys, numbers, strings and bytes, in any pytree.
+        tree: Arrays, PRNG keys, numbers, strings and bytes, in any pytree. PyTorch tensors in
+            dicts, lists and tuples are stored as NumPy arrays.
         backend: `"pickle"`, the default for one process, or `"orbax"`, the default for several.
 
     Example:
@@ -52,7 +53,7 @@ def save(path: PathLike, tree: PyTree, *, backend: str | None = None) -> None:
         >>> jaxckpt.load("weights")
         {'w': Array([1., 1.], dtype=float32)}
     """
-    root = locate(path)
+    root, tree = locate(path), pytorch.with_numpy_arrays(tree)
     if root.name.endswith(".safetensors"):
         if backend is not None:
             raise CheckpointError(f"{root} is a safetensors file, so it takes no backend.")

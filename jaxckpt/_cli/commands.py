@@ -75,7 +75,11 @@ safetensors, the export holds only the values, and jaxckpt.load reads it.
 A TARGET that ends in .parquet or .csv gets a table of the run's predictions. --step then selects
 the table, and defaults to the one without a step, or else the highest step:
 
-  jaxckpt export runs/a out.parquet --name=eval_test"""
+  jaxckpt export runs/a out.parquet --name=eval_test
+
+With --mapping, TARGET becomes a Hugging Face folder, with PyTorch's names and layouts:
+
+  jaxckpt export runs/a tuned --mapping=gpt2.json --source=hf://openai-community/gpt2"""
 _EXPORT_FLAGS = (
     _choice(
         "format",
@@ -90,6 +94,15 @@ _EXPORT_FLAGS = (
     ),
     _string("cast", "Cast the floating-point arrays to this dtype, such as bfloat16."),
     _string("name", "The predictions to export. Needed if the run has several names."),
+    _string("mapping", "A conversion's stored mapping, to write a Hugging Face folder."),
+    _string("source", "With --mapping: the original model, whose config and tokenizer are copied."),
+    _choice("lora", "merge|adapter", "With --mapping: merge LoRA (default), or write an adapter."),
+    functools.partial(
+        flags.DEFINE_float,
+        "max_shard_bytes",
+        None,
+        "With --mapping: the size of a shard (5e9).",
+    ),
     _STEP_FLAG,
 )
 

@@ -47,7 +47,7 @@ def run(values: flags.FlagValues, source_path: str, target_path: str) -> int:
     with busy_bar("Converting"), _naming_flags_in_errors():
         if values.mapping:
             conversion = Conversion.load(values.mapping, target, **_model_inputs(values))
-            weights = conversion.apply(source_path, key=values.key)
+            weights = conversion.apply(source_path, key=values.key, strict=values.strict)
         else:
             conversion = _convert(source_path, target, values)
             weights = conversion.weights

@@ -11,7 +11,7 @@ from absl import flags
 from jaxckpt._checkpoint import functions
 from jaxckpt._checkpoint.checkpoint import Checkpoint
 from jaxckpt._checkpoint.state import State
-from jaxckpt._cli import export_table, reading
+from jaxckpt._cli import export_pretrained, export_table, reading
 from jaxckpt._cli.output import UsageError, busy_bar, print_error, print_json, print_line, track
 from jaxckpt._display import size_text
 from jaxckpt._errors import CheckpointError, count
@@ -35,6 +35,8 @@ _OTHER_FILE_ENDINGS = (
 
 def run(values: flags.FlagValues, source_path: str, target_path: str) -> int:
     target = locate(target_path)
+    if any(values[name].present for name in export_pretrained.FLAGS):
+        return export_pretrained.run(values, source_path, target)
     form = _format_for(target, values.format)
     if form in export_table.FORMATS:
         return export_table.run(values, source_path, target, form)

@@ -1,6 +1,7 @@
 """Downloads the weights that a Hugging Face Hub id names: `hf://org/name[@revision][/file]`."""
 
 import re
+from collections.abc import Sequence
 
 from jaxckpt._errors import CheckpointError, NotFoundError
 from jaxckpt._formats.folders import HUB_FILES
@@ -15,15 +16,35 @@ def is_hub_id(path: object) -> bool:
     return isinstance(path, str) and path.startswith("hf://")
 
 
+def _parsed(hub_id: str) -> re.Match[str]:
+    match = _ID.fullmatch(hub_id)
+    if match is None:
+        raise CheckpointError(f"{hub_id} is not of the form hf://org/name[@revision][/file].")
+    return match
+
+
+def repository_of(hub_id: str) -> str:
+    return _parsed(hub_id)["repo"]
+
+
+def download_beside(hub_id: str, patterns: Sequence[str]) -> Location:
+    """Downloads the files beside a model's weights that match, and returns their local folder."""
+    from huggingface_hub import snapshot_download
+
+    match = _parsed(hub_id)
+    start = "".join((match["file"] or "").rpartition("/")[:2])
+    wanted = [start + pattern for pattern in patterns]
+    root = snapshot_download(match["repo"], revision=match["revision"], allow_patterns=wanted)
+    return locate(root) / start
+
+
 def download(hub_id: str) -> Location:
     """Downloads a model's weights to the Hub's local cache.
 
     Returns:
         The weights file. For a sharded model, the index file, with the shards beside it.
     """
-    match = _ID.fullmatch(hub_id)
-    if match is None:
-        raise CheckpointError(f"{hub_id} is not of the form hf://org/name[@revision][/file].")
+    match = _parsed(hub_id)
     try:
         from huggingface_hub import errors, hf_hub_download
     except ImportError:

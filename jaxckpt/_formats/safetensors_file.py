@@ -9,6 +9,7 @@ import functools
 import json
 import math
 import struct
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxckpt._errors import CheckpointError, CorruptError
@@ -16,7 +17,7 @@ from jaxckpt._formats.lazy import contiguous_array, fill_from
 from jaxckpt._formats.parsing import check_header_size, cut_short, parsing
 from jaxckpt._formats.source import Source
 from jaxckpt._storage.checksums import digest
-from jaxckpt._storage.location import Location, Reader
+from jaxckpt._storage.location import Buffer, Location, Reader
 from jaxckpt._tree import codec
 from jaxckpt._tree.dtypes import HostArray, as_bytes, checked_shape, dtype_from_name
 from jaxckpt._tree.nodes import Array, Data, Node, arrays, arrays_at, map_arrays, path_name
@@ -71,7 +72,16 @@ def _read_tensors(reader: Reader) -> tuple[dict[str, Array], dict[str, str]]:
 
 def is_export(file: Location) -> bool:
     """Whether `export` wrote this file. Only the start is checked, so the rest may be damaged."""
-    start = f'{{"{_METADATA}":{{"{_TREE}":'.encode()
+    return _header_starts_with(file, f'{{"{_METADATA}":{{"{_TREE}":'.encode())
+
+
+def has_metadata(file: Location, metadata: Mapping[str, str]) -> bool:
+    """Whether `write_tensors` wrote this file with this metadata. Only the start is checked."""
+    header = json.dumps({_METADATA: metadata}, separators=(",", ":"))
+    return _header_starts_with(file, header[:-1].encode())
+
+
+def _header_starts_with(file: Location, start: bytes) -> bool:
     return file.is_regular() and file.read_bytes(8 + len(start))[8:] == start
 
 
@@ -126,23 +136,37 @@ def export(file: Location, root: Node, data: Data) -> None:
         taken.add(name)
     tensors = [[name, digest(as_bytes(data[node]))] for node, name in names.items()]
     record = json.dumps({"version": _VERSION, "tree": codec.encode(root), "tensors": tensors})
-    header: dict[str, Any] = {_METADATA: {_TREE: record, _TREE_CHECKSUM: digest(record.encode())}}
+    # transformers refuses a file whose metadata names no format.
+    metadata = {_TREE: record, _TREE_CHECKSUM: digest(record.encode()), "format": "pt"}
+    nodes = {name: node for node, name in names.items()}
+    file.parent.make_folder()
+    with file.replace() as write:
+        write_tensors(file, write, nodes, lambda name: data[nodes[name]], metadata)
+
+
+def write_tensors(
+    file: Location,
+    write: Callable[[Buffer], None],
+    nodes: Mapping[str, Array],
+    values_of: Callable[[str], HostArray],
+    metadata: Mapping[str, str],
+) -> None:
+    """Passes the bytes of a safetensors file to `write`, asking for one tensor at a time."""
+    header: dict[str, Any] = {_METADATA: metadata}
     # Wide dtypes go first, so that every tensor is aligned for a reader that maps the file.
-    order, position = sorted(names, key=_item_size, reverse=True), 0
-    for node in order:
-        code, shape = _stored_as(node)
-        offsets = [position, position + node.nbytes]
-        position += node.nbytes
-        header[names[node]] = {"dtype": code, "shape": shape, "data_offsets": offsets}
+    order, position = sorted(nodes, key=lambda name: _item_size(nodes[name]), reverse=True), 0
+    for name in order:
+        code, shape = _stored_as(nodes[name])
+        offsets = [position, position + nodes[name].nbytes]
+        position += nodes[name].nbytes
+        header[name] = {"dtype": code, "shape": shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     # The `safetensors` library has this limit, which is slightly lower than `MAX_HEADER`.
     check_header_size(file, len(text), 100_000_000)
-    file.parent.make_folder()
-    with file.replace() as write:
-        write(struct.pack("<Q", len(text)) + text)
-        for node in order:
-            write(as_bytes(data[node]))
+    write(struct.pack("<Q", len(text)) + text)
+    for name in order:
+        write(as_bytes(values_of(name)))
 
 
 def _item_size(node: Array) -> int:

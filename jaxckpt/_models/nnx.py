@@ -24,6 +24,9 @@ from jaxckpt._tree.nodes import Path
 _BOOKKEEPING = "_pytree__state"
 """The attribute in which NNX notes the trace that an object was made under. It holds no data."""
 
+LORA_BASE = "base_module"
+"""The attribute in which `nnx.LoRA` holds the layer that it wraps."""
+
 _PURPOSES: dict[str, Purpose] = {
     "Param": "parameter",
     "BatchStat": "statistic",
@@ -102,6 +105,38 @@ def layer_configs(model: Any) -> dict[Place, LayerConfig]:
         nnx.ConvTranspose: "conv_transpose",
     }
     return {place: LayerConfig.of(module, standard) for place, module in _submodules(model).items()}
+
+
+def lora_factors(leaves: Collection[str], model: Any) -> dict[str, tuple[str, str]]:
+    """Returns, for each kernel to which a LoRA layer adds `a @ b`, the names of `a` and `b`.
+
+    Args:
+        leaves: The names of a model's leaves.
+        model: The module, if it is known. A layer that it has counts only if it computes as NNX's
+            own classes do, because another class may scale the product.
+    """
+    modules = _submodules(model) if is_a(model, "Module") else {}
+
+    def computes_as(place: Place, class_name: str) -> bool:
+        from flax import nnx
+
+        return type(modules.get(place)).__call__ is getattr(nnx, class_name).__call__
+
+    found = {}
+    for *keys, last in (name.split("/") for name in leaves):
+        lora = tuple(keys)
+        a, b = ("/".join([*lora, factor]) for factor in ("lora_a", "lora_b"))
+        if last != "lora_a" or b not in leaves:
+            continue
+        wrapped, beside = (*lora, LORA_BASE), lora[:-1]
+        for layer, class_name in ((wrapped, "Linear"), (beside, "LoRALinear")):
+            kernel, fits = "/".join([*layer, "kernel"]), layer is wrapped or lora[-1:] == ("lora",)
+            if hasattr(modules.get(lora), "lora_a"):
+                fits &= computes_as(lora, "LoRA") and computes_as(layer, class_name)
+            if fits and kernel in leaves:
+                found[kernel] = a, b
+                break
+    return found
 
 
 def call(model: Any, weights: Any, inputs: ModelInputs, hook: CallHook | None) -> Any:

@@ -3,9 +3,10 @@
 from jaxckpt._loading.report import Report
 from jaxckpt.convert._conversion import Conversion
 from jaxckpt.convert._conversion import training_fields as training_fields
+from jaxckpt.convert._conversion import weights_of_fields as weights_of_fields
 from jaxckpt.convert._export.torch_module import fill_module as fill_module
 from jaxckpt.convert._from_torch import from_torch
 from jaxckpt.convert._sources.state_dicts import read_torch
 
-# `fill_module` and `training_fields` are for the `jaxckpt convert` command, and are not public.
+# The other names are for the `jaxckpt` command, and are not public.
 __all__ = ["Conversion", "Report", "from_torch", "read_torch"]

@@ -1,12 +1,13 @@
 """`Conversion`: the converted weights, and the mapping that can be used again."""
 
 import dataclasses
+import numbers
 import os
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from jaxckpt._errors import CheckpointError, count
+from jaxckpt._errors import CheckpointError, count, some, warn
 from jaxckpt._formats.parsing import check_header_size
 from jaxckpt._loading.report import Report
 from jaxckpt._models.pytorch import to_tensor
@@ -15,7 +16,9 @@ from jaxckpt._run.opening import existing
 from jaxckpt._storage.locating import locate
 from jaxckpt._storage.location import PathLike
 from jaxckpt._typing import PyTree
-from jaxckpt.convert._export.tensors import to_tensors
+from jaxckpt.convert._export.leaves import ExportedLeaves
+from jaxckpt.convert._export.pretrained import save_adapter, save_model
+from jaxckpt.convert._export.tensors import TensorMaker
 from jaxckpt.convert._plan.applying import to_leaves
 from jaxckpt.convert._plan.checking import (
     check_has_leaves,
@@ -26,7 +29,8 @@ from jaxckpt.convert._plan.checking import (
 from jaxckpt.convert._plan.json_format import is_mapping, plan_from_json, plan_to_json
 from jaxckpt.convert._plan.optimizer import convert_optimizer_state
 from jaxckpt.convert._plan.plan import Plan
-from jaxckpt.convert._sources.target import open_target, open_with_sample
+from jaxckpt.convert._sources.origin import SourceOrigin
+from jaxckpt.convert._sources.target import open_with_sample
 from jaxckpt.convert._sources.tensors import open_tensors
 
 if TYPE_CHECKING:
@@ -43,11 +47,13 @@ class ConversionContext:
         target: The model that was filled.
         values: The converted leaves, by name.
         parameters: The torch module's parameters, by which a live optimizer's state is named.
+        origin: How to find the source again.
     """
 
     target: ModelWeights
     values: dict[str, Any] = dataclasses.field(default_factory=dict)
     parameters: Mapping[str, "weakref.ref[Any]"] = dataclasses.field(default_factory=dict)
+    origin: SourceOrigin = dataclasses.field(default_factory=SourceOrigin)
 
 
 class Conversion:
@@ -122,8 +128,8 @@ class Conversion:
             weights: Weights in the target's form. The default is `self.weights`.
 
         Returns:
-            A state dict with PyTorch's names, tied tensors and buffers. It lacks the tensors that
-            were not converted.
+            A state dict with PyTorch's names, tied tensors and buffers. LoRA weights are merged
+            into their kernels. It lacks the tensors that were not converted.
 
         Example:
             >>> import torch
@@ -132,15 +138,77 @@ class Conversion:
             >>> linear.load_state_dict(conversion.to_torch({"kernel": jnp.ones((3, 2))}))
             <All keys matched successfully>
         """
+        leaves = self._exported(weights)
+        if unmerged := leaves.unmerged_lora():
+            warn(
+                f"These LoRA weights are left out: {some(unmerged)}. Only those of a plain "
+                "nnx.LoRALinear or nnx.LoRA, on a layer that was converted, can be merged."
+            )
+        maker = TensorMaker(self._plan, leaves)
+        maker.check_ties()
+        return {
+            self._plan.tensors[name].torch_name or name: to_tensor(maker.make(name))
+            for name in maker.names
+        }
+
+    def save_pretrained(
+        self,
+        folder: PathLike,
+        weights: PyTree = None,
+        *,
+        lora: Literal["merge", "adapter"] = "merge",
+        max_shard_bytes: float = 5e9,
+        source: PathLike | None = None,
+    ) -> None:
+        """Writes weights as a Hugging Face folder, which `transformers` loads. It needs no torch.
+
+        Args:
+            folder: The folder to write. An earlier export in it is replaced.
+            weights: Weights in the target's form. The default is `self.weights`.
+            lora: `"merge"` writes the whole model, with LoRA added to its kernels. `"adapter"`
+                writes only the LoRA weights, as a PEFT adapter.
+            max_shard_bytes: The size above which the tensors are divided among several files.
+            source: The folder or Hub id of the original model. Its config and tokenizer files are
+                copied, and for an adapter its weights are compared with the base weights. The
+                default is the source that was converted, which a stored mapping does not know.
+
+        Raises:
+            ConversionError: If a leaf has no tensor or a tensor has no leaf, or if the base weights
+                of an adapter have changed.
+
+        Example:
+            >>> source = {"fc.weight": np.ones((2, 3), np.float32)}
+            >>> conversion = jaxckpt.from_torch(source, {"fc": {"kernel": jnp.zeros((3, 2))}})
+            >>> import pathlib
+            >>> pathlib.Path("base").mkdir()
+            >>> _ = pathlib.Path("base/config.json").write_text("{}")
+            >>> conversion.save_pretrained("tuned", source="base")
+            >>> jaxckpt.read_torch("tuned")["fc.weight"].shape
+            (2, 3)
+        """
+        if lora not in ("merge", "adapter"):
+            raise CheckpointError(f'lora must be "merge" or "adapter", not {lora!r}.')
+        if not (isinstance(max_shard_bytes, numbers.Real) and max_shard_bytes > 0):
+            raise CheckpointError(
+                f"max_shard_bytes must be a positive number, such as 5e9, not {max_shard_bytes!r}."
+            )
+        if not isinstance(source, str | os.PathLike | None):
+            raise CheckpointError(
+                f"source must be a path or a Hub id, not of type {type(source).__name__}."
+            )
+        place, leaves = locate(folder), self._exported(weights)
+        origin = self._context.origin if source is None else SourceOrigin.of(source, None)
+        if lora == "merge":
+            save_model(place, self._plan, leaves, origin, max_shard_bytes)
+        else:
+            converted = self._context.values if source is None else {}
+            save_adapter(place, self._plan, leaves, origin, converted)
+
+    def _exported(self, weights: PyTree) -> ExportedLeaves:
         if weights is None and self.weights is None:
             raise CheckpointError("This conversion was read from a mapping, so pass weights=.")
-        given = open_target(self.weights if weights is None else weights)
-        check_has_leaves(self._plan, given, "The weights")
-        leaves = {name: given.leaves[name].node.origin for name in self._plan.recipes}
-        return {
-            self._plan.tensors[name].torch_name or name: to_tensor(array)
-            for name, array in to_tensors(self._plan, leaves)
-        }
+        given = self.weights if weights is None else weights
+        return ExportedLeaves(self._plan, given, self.weights)
 
     def optimizer_state(
         self, torch_optimizer_state: Any, like: _State, *, names: Sequence[str] | None = None
@@ -273,7 +341,7 @@ class Conversion:
             opened = target_from_plan(plan)
         else:
             opened, _ = open_with_sample(target, sample, call_kwargs)
-        check_has_leaves(plan, opened, "The target")
+        check_has_leaves(plan, opened.leaves, "The target")
         report = Report(loaded=list(plan.recipes), skipped=kept_leaves(plan, opened))
         return cls(plan, ConversionContext(opened), report)
 
@@ -283,3 +351,20 @@ def training_fields(conversion: Conversion, weights: PyTree) -> tuple[PyTree, Py
     plan = conversion._plan
     trainable = {recipe.path for recipe in plan.recipes.values() if recipe.trainable}
     return split_for_training(plan.form, weights, trainable)
+
+
+def weights_of_fields(conversion: Conversion, params: PyTree, model_state: PyTree) -> PyTree:
+    """The inverse of `training_fields`, for fields that were loaded without a template."""
+    form, state = conversion._plan.form, model_state if isinstance(model_state, Mapping) else {}
+    if form == "pair":
+        return params, state
+    if form == "variables":
+        is_whole = isinstance(params, Mapping) and "params" in params
+        return {**state, **(params if is_whole else {"params": params})}
+    return _merged(params, state) if form == "nnx" else params
+
+
+def _merged(first: Any, second: Any) -> Any:
+    if not (isinstance(first, Mapping) and isinstance(second, Mapping)):
+        return first
+    return {**second, **{key: _merged(value, second.get(key)) for key, value in first.items()}}

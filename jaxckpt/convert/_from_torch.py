@@ -126,7 +126,7 @@ def _finish(matching: Matching, run: RunResult | None, strict: bool) -> Conversi
     tensors, target = matching.tensors, matching.target
     plan, report = build_plan(matching)
     differences = add_differences(report, matching.matches, run.agreement() if run else {})
-    context = ConversionContext(target, parameters=tensors.parameters)
+    context = ConversionContext(target, parameters=tensors.parameters, origin=tensors.origin)
     leftovers = functools.partial(leftovers_message, report, tensors.label, strict, matching.advice)
     if run is None and (message := leftovers()):
         raise LeftoverError(message, Conversion(plan, context, report))

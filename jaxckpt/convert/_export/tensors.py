@@ -1,78 +1,119 @@
-"""Applies a plan backwards, to make PyTorch's tensors from the leaves."""
+"""Applies a plan backwards, to make PyTorch's tensors from the leaves, one at a time."""
 
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxckpt._errors import ConversionError
-from jaxckpt._tree.dtypes import HostArray, dtype_from_name
+from jaxckpt._storage.checksums import digest
+from jaxckpt._tree.dtypes import HostArray, as_bytes, dtype_from_name
+from jaxckpt.convert._export.leaves import ExportedLeaves
 from jaxckpt.convert._plan.plan import Plan
 from jaxckpt.convert._sources.constants import rebuild_constant
 from jaxckpt.convert._transforms.parts import Part
 from jaxckpt.convert._transforms.views import Transforms, view, write
 
 
-def to_tensors(plan: Plan, leaves: Mapping[str, Any]) -> Iterator[tuple[str, HostArray]]:
-    """Yields every tensor that the leaves, a tie or a stored constant determine completely."""
-    used = plan.used()
-    made: dict[str, HostArray] = {}
-    for tensor, parts in _uses(plan, leaves).items():
-        stored = plan.folded.shaped_like(tensor)
-        if used[stored] >= 1:
-            values, norm = _gathered(plan, stored, parts, leaves), plan.folded.get(tensor)
-            made |= norm.invert(values, plan.shape_of(norm.gain)) if norm else {tensor: values}
-    for name, spec in plan.tensors.items():
-        if spec.tied_to is not None and spec.tied_to in made:
-            other = made[spec.tied_to]
-            if not np.array_equal(made.setdefault(name, other), other, equal_nan=True):
+class TensorMaker:
+    """Makes the tensors that the leaves, a tie or a stored constant determine completely.
+
+    Attributes:
+        names: Those tensors, in the source's order.
+        parts: For each weight, the parts that restore it, each with its leaf's name.
+    """
+
+    def __init__(self, plan: Plan, leaves: ExportedLeaves) -> None:
+        self._plan, self._leaves, self.parts = plan, leaves, _parts_by_weight(plan, leaves)
+        used = plan.used()
+        # A weight is one tensor, or the two of a weight norm.
+        self._weight_of = {
+            name: weight
+            for weight in self.parts
+            if used[plan.folded.shaped_like(weight)] >= 1
+            for name in plan.folded.stored(weight)
+        }
+        self.names = [
+            name
+            for name, spec in plan.tensors.items()
+            if name in self._weight_of or spec.tied_to in self._weight_of or spec.constant
+        ]
+
+    def first_of_tie(self, name: str) -> str:
+        """Returns the name under which the plan uses a tensor that has several."""
+        tied_to = self._plan.tensors[name].tied_to
+        return tied_to if tied_to is not None and tied_to in self._weight_of else name
+
+    def leaves_of(self, name: str) -> list[str]:
+        """Returns the leaves that a tensor is made from."""
+        weight = self._weight_of.get(self.first_of_tie(name))
+        return [] if weight is None else list(dict.fromkeys(n for n, _ in self.parts[weight]))
+
+    def check_ties(self) -> None:
+        """Raises if one tensor became several leaves, through a tie, and they now differ."""
+        for name in self._weight_of:
+            first = self.first_of_tie(name)
+            # Checksums are compared, so that only one of the two is in memory at a time.
+            if first != name and len({digest(as_bytes(self._made(n))) for n in (name, first)}) > 1:
                 raise ConversionError(
-                    f"{name} and {spec.tied_to} are one tensor in PyTorch, but the leaves that "
-                    "they became now differ."
+                    f"{name} and {first} are one tensor in PyTorch, but the leaves that they "
+                    "became now differ."
                 )
-        elif spec.constant is not None:
-            dtype = dtype_from_name(spec.dtype)
-            made[name] = rebuild_constant(name, spec.shape, dtype, spec.constant)
-        if name in made:
-            yield name, made[name]
+
+    def dtype(self, name: str) -> np.dtype[Any]:
+        """Returns the dtype that `make` gives. It makes the tensor only if the values decide."""
+        own = dtype_from_name(self._plan.tensors[self.first_of_tie(name)].dtype)
+        is_certain = all(self._leaves.dtype(leaf) == own for leaf in self.leaves_of(name))
+        return own if is_certain and not self._plan.folded else self.make(name).dtype
+
+    def make(self, name: str) -> HostArray:
+        """Returns a tensor in its PyTorch dtype, or in a wider one if that would round it."""
+        first, spec = self.first_of_tie(name), self._plan.tensors[name]
+        if first not in self._weight_of and spec.constant is not None:
+            return rebuild_constant(name, spec.shape, dtype_from_name(spec.dtype), spec.constant)
+        return self._made(first)
+
+    def _made(self, name: str) -> HostArray:
+        weight = self._weight_of[name]
+        values, norm = self._gathered(weight), self._plan.folded.get(weight)
+        return norm.invert(values, self._plan.shape_of(norm.gain))[name] if norm else values
+
+    def _gathered(self, weight: str) -> HostArray:
+        tensor, parts = self._plan.folded.shaped_like(weight), self.parts[weight]
+        self._leaves.keep_only({name for name, _ in parts})
+        own = dtype_from_name(self._plan.tensors[tensor].dtype)
+        dtypes = [own, *(self._leaves.dtype(name) for name, _ in parts)]
+        widest = max([*dtypes, np.dtype("f4")], key=lambda dtype: dtype.itemsize)
+        wide = own if len(set(dtypes)) == 1 else widest
+        result = np.zeros(self._plan.shape_of(weight), wide)
+        written: dict[Transforms, str] = {}
+        for name, part in parts:
+            values = self._leaves.read(name, part.into).astype(wide, copy=False)
+            values = values - wide.type(part.offset) if part.offset else values
+            first = written.setdefault(part.take, name)
+            if first == name:
+                write(result, part.take, values)
+            elif not _are_equal(view(result, part.take), values):
+                raise ConversionError(
+                    f"{first} and {name} both came from {tensor}, but now differ."
+                )
+        with np.errstate(over="ignore", invalid="ignore"):
+            narrow = result.astype(own, copy=False)
+        return narrow if wide == own or _are_equal(narrow, result) else result
 
 
-def _uses(plan: Plan, leaves: Mapping[str, Any]) -> dict[str, list[tuple[str, Part]]]:
-    """Returns, for each tensor, the parts that can restore it, each with its leaf's name."""
+def _parts_by_weight(plan: Plan, leaves: ExportedLeaves) -> dict[str, list[tuple[str, Part]]]:
     uses: dict[str, list[tuple[str, Part]]] = {}
     for name, recipe in plan.recipes.items():
         for part in recipe.parts:
             if part.tensor is not None:
                 # If two tensors were summed, the first gets the whole sum and the second zeros.
                 uses.setdefault(part.tensor, []).extend([(name, part)] * (part.mode == "set"))
-            elif recipe.trainable and _has_changed(leaves[name], part):
+            elif recipe.trainable and (view(leaves.stored(name), part.into) != part.offset).any():
                 raise ConversionError(f"{name} has been trained, and PyTorch's layer has no bias.")
     return uses
 
 
-def _has_changed(leaf: Any, constant: Part) -> bool:
-    return bool((view(np.asarray(leaf), constant.into) != constant.offset).any())
-
-
-def _gathered(
-    plan: Plan, tensor: str, parts: list[tuple[str, Part]], leaves: Mapping[str, Any]
-) -> HostArray:
-    """Returns a tensor in its PyTorch dtype, or in a wider one if that dtype would round it."""
-    spec, hosts = plan.tensors[tensor], {name: np.asarray(leaves[name]) for name, _ in parts}
-    own = dtype_from_name(spec.dtype)
-    dtypes = [own, *(host.dtype for host in hosts.values())]
-    widest = max([*dtypes, np.dtype("f4")], key=lambda dtype: dtype.itemsize)
-    wide = own if len(set(dtypes)) == 1 else widest
-    result = np.zeros(spec.shape, wide)
-    written: dict[Transforms, str] = {}
-    for name, part in parts:
-        values = view(hosts[name], part.into).astype(wide, copy=False)
-        values = values - wide.type(part.offset) if part.offset else values
-        first = written.setdefault(part.take, name)
-        if first == name:
-            write(result, part.take, values)
-        elif not np.array_equal(view(result, part.take).ravel(), values.ravel(), equal_nan=True):
-            raise ConversionError(f"{first} and {name} both came from {tensor}, but now differ.")
-    with np.errstate(over="ignore", invalid="ignore"):
-        narrow = result.astype(own, copy=False)
-    return narrow if wide == own or np.array_equal(narrow, result, equal_nan=True) else result
+def _are_equal(first: HostArray, second: HostArray) -> bool:
+    """Compares the elements in C order. Unlike `array_equal` with NaNs, it copies no array."""
+    second = second.reshape(first.shape)
+    return bool(((first == second) | ((first != first) & (second != second))).all())

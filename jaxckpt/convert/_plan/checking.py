@@ -1,12 +1,12 @@
 """Checks that a target, or another set of PyTorch weights, fits an existing plan."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxckpt._errors import ConversionError, columns, count
-from jaxckpt._models.weights import ModelWeights
+from jaxckpt._models.weights import ModelWeights, WeightLeaf
 from jaxckpt._tree.nodes import Array, Branch, type_name
 from jaxckpt.convert._plan.plan import Plan
 from jaxckpt.convert._sources.tensors import SourceTensors
@@ -23,11 +23,11 @@ def target_from_plan(plan: Plan) -> ModelWeights:
     return ModelWeights(plan.form, root)
 
 
-def check_has_leaves(plan: Plan, target: ModelWeights, label: str) -> None:
-    """Raises unless `target` has every leaf that the plan fills, in the planned shape."""
+def check_has_leaves(plan: Plan, leaves: Mapping[str, WeightLeaf], label: str) -> None:
+    """Raises unless `leaves` has every leaf that the plan fills, in the planned shape."""
     rows = []
     for name, recipe in plan.recipes.items():
-        leaf = target.leaves.get(name)
+        leaf = leaves.get(name)
         if leaf is None:
             rows.append((name, "is missing"))
         elif leaf.shape != recipe.shape:

@@ -14,6 +14,7 @@ from jaxckpt._models.layers import LayerConfig
 from jaxckpt._models.pytorch import import_torch, is_torch
 from jaxckpt._tree.dtypes import HostArray
 from jaxckpt._tree.nodes import Array
+from jaxckpt.convert._sources.origin import SourceOrigin
 from jaxckpt.convert._sources.state_dicts import find_weights, read_torch
 from jaxckpt.convert._transforms.weight_norm import FoldedWeights
 
@@ -27,6 +28,7 @@ class SourceTensors:
         nodes: The shape and dtype of each tensor, by name.
         borrowed: Whether `read` returns views of the caller's memory.
         folded: The weights that `node` and `read` make from several of the stored tensors.
+        origin: How to find the source again.
         module: The `torch.nn.Module`, if the source is one. The fields below are empty if not.
         layer_configs: The settings of each submodule, by name.
         parameters: The trainable tensors, in the module's order.
@@ -37,6 +39,7 @@ class SourceTensors:
     nodes: dict[str, Array]
     borrowed: bool
     folded: FoldedWeights = dataclasses.field(default_factory=FoldedWeights)
+    origin: SourceOrigin = dataclasses.field(default_factory=SourceOrigin)
     module: Any = None
     layer_configs: dict[str, LayerConfig] = dataclasses.field(default_factory=dict)
     parameters: dict[str, "weakref.ref[Any]"] = dataclasses.field(default_factory=dict)
@@ -79,6 +82,10 @@ class SourceTensors:
 
 def open_tensors(source: Any, key: str | None) -> SourceTensors:
     """Opens the `source` and `key` arguments of `from_torch`."""
+    return dataclasses.replace(_opened(source, key), origin=SourceOrigin.of(source, key))
+
+
+def _opened(source: Any, key: str | None) -> SourceTensors:
     if is_torch(source, "nn.Module"):
         try:
             return _of_module(source if key is None else source.get_submodule(key))
