@@ -9,6 +9,9 @@ import pytest
 import shim
 
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
+# The tests compile thousands of small programs and run each only a few times, so optimising their
+# machine code takes longer than it saves. Set this to 0 to test with JAX's default.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -26,6 +29,13 @@ def pytest_collection_modifyitems(items):
             item.add_marker("torch")
         if item.get_closest_marker("torch") and not HAS_TORCH:
             item.add_marker(pytest.mark.skip(reason="needs torch"))
+
+
+@pytest.fixture(autouse=True)
+def notebooks_compile_as_usual(request, monkeypatch):
+    """The notebooks train for long, and their text quotes results that depend on rounding."""
+    if request.path.name == "test_notebooks.py":
+        monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
 
 
 @pytest.fixture
