@@ -32,9 +32,9 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def notebooks_compile_as_usual(request, monkeypatch):
-    """The notebooks train for long, and their text quotes results that depend on rounding."""
-    if request.path.name == "test_notebooks.py":
+def examples_compile_as_usual(request, monkeypatch):
+    """The examples and the notebooks train for long, and their results depend on rounding."""
+    if request.path.name in ("test_examples.py", "test_notebooks.py"):
         monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
 
 

@@ -51,7 +51,7 @@ class Gpt(nnx.Module):
     def __init__(self):
         rngs = nnx.Rngs(0)
         self.wte, self.wpe = nnx.Embed(16, 8, rngs=rngs), nnx.Embed(6, 8, rngs=rngs)
-        self.h = nnx.vmap(Block)(rngs.fork(split=2))
+        self.h = nnx.vmap(lambda key: Block(nnx.Rngs(key)))(jax.random.split(rngs(), 2))
         self.ln_f = nnx.LayerNorm(8, epsilon=1e-5, rngs=rngs)
 
     def __call__(self, ids):

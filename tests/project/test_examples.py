@@ -1,6 +1,7 @@
-"""examples/train.py, with each of its configs, and examples/train_lm.py."""
+"""examples/train.py, with each of its configs, examples/train_lm.py and examples/lora.py."""
 
 import re
+import runpy
 import signal
 import subprocess
 import sys
@@ -125,3 +126,34 @@ def test_fine_tuning_from_pytorch_trains_only_the_last_stage(run):
         kernel = params[f"layer{stage}_1_conv2"]["kernel"].transpose(3, 2, 0, 1)
         assert np.array_equal(kernel, weights[f"layer{stage}.1.conv2.weight"]) == is_kept
     assert jaxckpt.evaluate(jaxckpt.PredictionReader(run, "eval_test"))["accuracy"] > 0.8
+
+
+def test_lora_killed_and_resumed_gives_its_logits_in_transformers_and_peft(run, torch):
+    peft, transformers = map(pytest.importorskip, ("peft", "transformers"))
+    example = runpy.run_path(ROOT / "examples/lora.py")
+    try:
+        model = example["convert"]().weights
+    except OSError as error:
+        pytest.skip(f"The Hugging Face Hub is out of reach: {error}")
+    command = [sys.executable, ROOT / "examples/lora.py", f"--run={run}", "--steps=4", "--every=2"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
+        assert any(line.startswith("Step 2") for line in child.stdout)
+        child.kill()
+    assert "Resuming at step 2" in subprocess.check_output(command, text=True)
+
+    ckpt = jaxckpt.Checkpoint(run)
+    ckpt.state.params = {"attn": model.h.attn.c_attn.lora, "mlp": model.h.mlp.c_fc.lora}
+    ckpt.restore(only=["params"])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(f"{run}-merged")
+    ids = tokenizer("The for statement is used to iterate", return_tensors="pt").input_ids
+    expected = np.asarray(model(ids.numpy()))
+
+    def error(module):
+        logits = module(ids).logits.detach().numpy()
+        return np.linalg.norm(logits - expected) / np.linalg.norm(expected)
+
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    base = load(example["MODEL"])
+    assert error(base) > 1e-3
+    assert error(load(f"{run}-merged")) < 1e-5
+    assert error(peft.PeftModel.from_pretrained(base, f"{run}-adapter")) < 1e-5
