@@ -30,7 +30,10 @@ from jaxckpt.convert import Conversion, fill_module, from_torch, training_fields
 # For each flag that takes pairs: a regex for the `=` between the two sides, and the accepted forms.
 _PAIR_FLAGS = {
     "rename": ("=(?!.*=)", "REGEX=NEW, or the list that an error printed"),
-    "layouts": (r"=(?=[a-z_]+(?:[: ]|$))", "REGEX=LAYOUT, or the dict that an error printed"),
+    "layouts": (
+        r"=(?=[a-z_]+(?:[: ]|$)|1\+[a-z]|[^=]*->)",
+        "REGEX=LAYOUT, or the dict that an error printed",
+    ),
     "tied": ("=", "ABSENT=PRESENT, which are two names of one tensor"),
 }
 # An argument that is also a flag, with the list, the dict or the first character of its value.

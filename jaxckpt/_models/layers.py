@@ -1,13 +1,15 @@
 """Describes layers in terms that do not depend on the library that defines them."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from jaxckpt._models.model import Place
 
 Operation: TypeAlias = Literal["linear", "conv", "conv_transpose", "embedding"]
 
+_EQUATION = re.compile(r"[a-zA-Z.]+,[a-zA-Z.]+->[a-zA-Z.]+")
 _ATTRIBUTE_NAMES = {
     "epsilon": ("epsilon", "eps", "variance_epsilon"),
     "strides": ("strides", "stride"),
@@ -31,14 +33,28 @@ class LayerConfig:
     Attributes:
         operation: What the module computes, if it is one of its library's standard layers.
         attributes: Settings such as `epsilon` and `strides`, under Flax's names for them.
+        equation: The equation of an einsum layer, without spaces.
+        is_standard: Whether the module is of one of its library's own classes, so that what it
+            computes is known. None if there is no live module.
+        summed_axes: The axes of its weight that it sums over, if a trace has shown them.
     """
 
     operation: Operation | None = None
     attributes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    equation: str | None = None
+    is_standard: bool | None = None
+    summed_axes: tuple[int, ...] = ()
 
     @staticmethod
-    def of(module: Any, standard: Mapping[Any, Operation]) -> "LayerConfig":
-        """Reads a module's settings. `standard` gives the operation of each standard class."""
+    def of(
+        module: Any, standard: Mapping[Any, Operation], arguments: Collection[Any] = ()
+    ) -> "LayerConfig":
+        """Reads a module's settings.
+
+        Args:
+            standard: The operation of each standard class.
+            arguments: Those of a call of the module, which may include an einsum's equation.
+        """
         own = vars(module)
         attributes = {
             name: own[spelling]
@@ -47,14 +63,25 @@ class LayerConfig:
             if spelling in own and _is_plain(own[spelling])
         }
         operations = [operation for cls, operation in standard.items() if isinstance(module, cls)]
-        return LayerConfig(operations[0] if operations else None, attributes)
+        equations = _equations(arguments) or _equations(own.values())
+        return LayerConfig(
+            operations[0] if operations else None,
+            attributes,
+            equations.pop() if len(equations) == 1 and not operations else None,
+            type(module).__module__.startswith(("flax.", "torch.nn.")),
+        )
 
     def within(self, parent: "LayerConfig | None") -> "LayerConfig":
         """Adds the head count of `parent`, the attention module around a projection."""
         heads = parent.attributes.get("num_heads") if parent else None
         if not isinstance(heads, int):
             return self
-        return LayerConfig(self.operation, {"num_heads": heads, **self.attributes})
+        return dataclasses.replace(self, attributes={"num_heads": heads, **self.attributes})
+
+
+def _equations(values: Collection[Any]) -> set[str]:
+    texts = {value.replace(" ", "") for value in values if isinstance(value, str)}
+    return set(filter(_EQUATION.fullmatch, texts))
 
 
 def _is_plain(value: Any) -> bool:

@@ -108,7 +108,10 @@ def recording_layer_configs() -> Iterator[dict[Place, LayerConfig]]:
     def record(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
         result = method(*args, **kwargs)
         if context.module.scope is not None:
-            configs.setdefault(context.module.path, LayerConfig.of(context.module, standard))
+            config = LayerConfig.of(context.module, standard, [*args, *kwargs.values()])
+            # `setup` runs first, and does not see an equation that is passed with the call.
+            if configs.setdefault(context.module.path, config).equation is None and config.equation:
+                configs[context.module.path] = config
         return result
 
     with linen.intercept_methods(record):

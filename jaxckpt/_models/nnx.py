@@ -95,7 +95,7 @@ CONVENTIONS = LayerConventions(
 
 
 def layer_configs(model: Any) -> dict[Place, LayerConfig]:
-    """Returns the settings of a module and of every module within it."""
+    """Returns the settings of a module and of every module within it, in order of definition."""
     from flax import nnx
 
     standard: dict[Any, Operation] = {
@@ -104,7 +104,18 @@ def layer_configs(model: Any) -> dict[Place, LayerConfig]:
         nnx.Conv: "conv",
         nnx.ConvTranspose: "conv_transpose",
     }
-    return {place: LayerConfig.of(module, standard) for place, module in _submodules(model).items()}
+    modules = _submodules(model)
+
+    def position(place: Place) -> list[int]:
+        """Sorts modules in the order in which their parents assigned them."""
+        found = []
+        for length, name in enumerate(place):
+            parent = modules.get(place[:length])
+            names = [] if parent is None else [*map(str, vars(parent))]
+            found.append(int(name) if name.isdecimal() else [*names, name].index(name))
+        return found
+
+    return {at: LayerConfig.of(modules[at], standard) for at in sorted(modules, key=position)}
 
 
 def lora_factors(leaves: Collection[str], model: Any) -> dict[str, tuple[str, str]]:

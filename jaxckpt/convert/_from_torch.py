@@ -1,6 +1,5 @@
 """`from_torch`: opens both models, matches their layers, converts the weights and checks them."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +7,8 @@ from jaxckpt._errors import CheckpointError, ConversionError, MismatchError, war
 from jaxckpt._loading.report import leftovers_message
 from jaxckpt._loading.rules import NameRules, Renames, Skips
 from jaxckpt.convert._by_name.match import match_by_name
+from jaxckpt.convert._by_running.contractions import find_contractions
+from jaxckpt.convert._by_running.expected import ExpectedOutputs
 from jaxckpt.convert._by_running.match import RunResult, match_by_running
 from jaxckpt.convert._by_running.samples import candidate_torch_inputs, replace_constant_sample
 from jaxckpt.convert._by_running.torch_run import RejectedSampleError
@@ -15,7 +16,7 @@ from jaxckpt.convert._by_running.validation import Validation, validate
 from jaxckpt.convert._conversion import Conversion, ConversionContext
 from jaxckpt.convert._layers.kernel import check_gains
 from jaxckpt.convert._layers.matching import Matching
-from jaxckpt.convert._layers.rules import ConversionRules
+from jaxckpt.convert._layers.rules import ConversionRules, Layouts
 from jaxckpt.convert._plan.applying import to_leaves
 from jaxckpt.convert._plan.building import build_plan
 from jaxckpt.convert._plan.reporting import add_differences
@@ -33,11 +34,12 @@ def from_torch(
     *,
     sample: Any = None,
     torch_sample: Any = None,
+    expected: Any = None,
     call_kwargs: Mapping[str, Any] | None = None,
     key: str | None = None,
     rename: Renames = (),
     skip: Skips = (),
-    layouts: Mapping[str, str] | None = None,
+    layouts: Layouts | None = None,
     strict: bool = True,
     tied: Mapping[str, str] | None = None,
     tolerance: float | None = None,
@@ -46,7 +48,7 @@ def from_torch(
 
     Given a torch module, a Flax module and a `sample`, it matches the layers by running both
     models, and checks that their outputs agree. Otherwise it matches the layers by their names and
-    shapes, which needs no torch and does not check the outputs.
+    shapes, which needs no torch, and checks the outputs only if you pass `expected`.
 
     Args:
         source: A path or Hub id as for `read_torch`, a state dict, or a `torch.nn.Module`. It is
@@ -57,6 +59,9 @@ def from_torch(
             values give the strictest check.
         torch_sample: The torch module's input. The default is `sample`, with its channels or its
             time axis moved first if the module needs that.
+        expected: The torch model's outputs for `sample`, as an array or a pytree. A conversion
+            from a file or a state dict is then checked against them. If they differ, each of the
+            report's assumptions is reversed in turn before the conversion is refused.
         call_kwargs: Further arguments for the Flax model, such as `{"train": False}`.
         key: Where the weights are in the source, as for `read_torch`.
         rename: Pairs of a regex and its replacement, applied in order to the source's names.
@@ -64,7 +69,8 @@ def from_torch(
             the source or in the target. Skipped leaves keep their values. A regex that matches
             nothing gives a warning.
         layouts: A dict from a regex, matched as in `skip`, to a layout that shapes cannot show,
-            such as `"flatten:16"`. An error tells you when one is needed.
+            such as `"flatten:16"`, `"1+scale"`, `"rope:8"` or the einops pattern
+            `"(h d) e -> h e d"`. A list gives several layouts.
         strict: Whether a missing, unexpected or mismatched weight is an error. If false, it is only
             listed in the report.
         tied: A dict from a name that the file omits to the name under which it stores that tensor.
@@ -92,50 +98,74 @@ def from_torch(
         raise CheckpointError(f"tolerance must be a positive number, not {tolerance!r}.")
     if sample is None and torch_sample is not None:
         raise CheckpointError("torch_sample= needs sample=, the same input for the Flax model.")
+    if sample is None and expected is not None:
+        raise CheckpointError("expected= needs sample=, the input that gave those outputs.")
     tensors = open_tensors(source, key)
+    if tensors.module is not None and expected is not None:
+        raise CheckpointError(
+            "expected= is for a file or a state dict. A module is run on sample=, so leave it out."
+        )
     tensors.tie(tied or {})
     notes: list[str] = []
-    if tensors.module is not None:
-        sample, notes = replace_constant_sample(sample, may_replace=torch_sample is None)
+    if tensors.module is not None or expected is not None:
+        may_replace = torch_sample is None and expected is None
+        sample, notes = replace_constant_sample(sample, may_replace)
     opened, inputs = open_with_sample(target, sample, call_kwargs)
     rules.check_layouts(tensors.nodes, opened.leaves.values())
     rules.warn_of_unmatched_skips(tensors.nodes, opened.leaves.values())
-    if inputs is None or tensors.module is None:
-        matching = Matching(tensors, opened, rules)
-        match_by_name(matching, matching.set_constants_aside(), matching.leaves())
-        return _finish(matching, None, strict)
-    if opened.model is None:
+    is_compared = inputs is not None and (tensors.module is not None or expected is not None)
+    if is_compared and opened.model is None:
         raise CheckpointError(
             "To compare outputs on sample=, the target must be a Linen or NNX module. For "
             "variables alone, leave sample= out."
         )
+    if inputs is None or tensors.module is None:
+        check = None
+        if inputs is not None and expected is not None:
+            check = ExpectedOutputs(opened, inputs, expected, tolerance)
+        matching = Matching(tensors, opened, rules, find_contractions(opened, inputs))
+        match_by_name(matching, matching.set_constants_aside(), matching.leaves())
+        return _finish(matching, None, strict, check)
     failures: list[ConversionError] = []
-    for torch_inputs in candidate_torch_inputs(tensors, sample, torch_sample):
-        matching = Matching(tensors, opened, rules, assumptions=[*notes])
-        try:
-            run = match_by_running(matching, inputs, torch_inputs, tolerance)
-            return _finish(matching, run, strict)
-        except ConversionError as error:
-            failures.append(error)
+    for by_layer in (False, True) if rules.has_layouts_beyond_a_run() else (True,):
+        contractions = {} if by_layer else find_contractions(opened, inputs)
+        for torch_inputs in candidate_torch_inputs(tensors, sample, torch_sample):
+            matching = Matching(tensors, opened, rules, contractions, assumptions=[*notes])
+            try:
+                run = match_by_running(matching, inputs, torch_inputs, tolerance, by_layer=by_layer)
+                return _finish(matching, run, strict)
+            except ConversionError as error:
+                failures.append(error)
     # Prefer the error from a form of the sample that the torch module could run.
     raise min(failures, key=lambda error: isinstance(error, RejectedSampleError))
 
 
-def _finish(matching: Matching, run: RunResult | None, strict: bool) -> Conversion:
-    """Converts the matched layers, and checks the result if the models were run."""
+def _finish(
+    matching: Matching, run: RunResult | None, strict: bool, check: ExpectedOutputs | None = None
+) -> Conversion:
+    """Converts the matched layers, and checks the result against a run or expected outputs."""
     tensors, target = matching.tensors, matching.target
     plan, report = build_plan(matching)
     differences = add_differences(report, matching.matches, run.agreement() if run else {})
     context = ConversionContext(target, parameters=tensors.parameters, origin=tensors.origin)
-    leftovers = functools.partial(leftovers_message, report, tensors.label, strict, matching.advice)
-    if run is None and (message := leftovers()):
+    message = leftovers_message(report, tensors.label, strict, matching.advice)
+    if run is None and message:
         raise LeftoverError(message, Conversion(plan, context, report))
     templates = {name: target.leaves[name].node for name in plan.recipes}
     values = context.values = to_leaves(plan, tensors.read, templates, borrowed=tensors.borrowed)
     check_gains(matching.matches, target.form, values)
-    validation = validate(matching, run, report, differences, values) if run else Validation()
+    if run is not None:
+        validation = validate(matching, run, report, differences, values)
+    elif check is not None:
+        if check.revise(matching, values):
+            plan, report = build_plan(matching)
+            add_differences(report, matching.matches, {})
+        validation = check.validate(matching, report, values)
+    else:
+        validation = Validation(warnings=tuple(doubt.warning for doubt in matching.doubts))
     conversion = Conversion(plan, context, report, target.build(values), validation.error)
-    problems = [text for text in (leftovers(), validation.refusal) if text]
+    leftovers = leftovers_message(report, tensors.label, strict, matching.advice)
+    problems = [text for text in (leftovers, validation.refusal) if text]
     if problems:
         raise ConversionError("\n".join(problems), conversion)
     if differences:

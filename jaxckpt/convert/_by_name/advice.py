@@ -1,27 +1,62 @@
-"""Words the errors for ambiguous matches, each with the argument that would settle it."""
+"""Words the errors for ambiguous matches, each with the argument that would settle it.
 
+An argument can be pasted only if names or shapes speak for it, and is then called a guess. Any
+other is a form with blanks in angle brackets, which Python does not parse.
+"""
+
+import collections
 import re
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from jaxckpt._errors import columns, count, some
+from jaxckpt.convert._by_name import axes
 from jaxckpt.convert._by_name.entries import SourceEntry, TargetEntry
-from jaxckpt.convert._by_name.layouts import LayoutQuestion
+from jaxckpt.convert._by_name.layouts import EntryPair, LayoutQuestion
+from jaxckpt.convert._by_name.order import DefinitionOrder, is_numbered_series
 from jaxckpt.convert._by_name.words import last_name, natural_order, shared_start
 
 RUN_INSTEAD = "Or pass the PyTorch module as the source, with sample=, to match by running."
 NEVER_RAN = "Running the sample did not settle these layers. Use skip= to leave them out."
+HOW_TO_CHECK = (
+    "A wrong answer gives wrong weights. To check yours, pass sample= and PyTorch's outputs for it "
+    "as expected=."
+)
 _MOST_ROWS = 12
 
 
-def which_source(
-    candidates: Mapping[TargetEntry, Sequence[SourceEntry]], ordered: bool, *, with_renames: bool
-) -> str:
-    """Lists the sources that fit each target, and suggests a `rename=` that pairs them in order.
+class Suggestion(NamedTuple):
+    """A value for one entry of `layouts`.
 
-    Args:
-        ordered: Whether the sources are in the module's order.
-        with_renames: Whether to include the suggestion.
+    Attributes:
+        answers: The layouts to choose from.
+        has_favourite: Whether names or shapes speak for the first.
+        kept: The layouts to give with it.
     """
+
+    answers: tuple[str, ...]
+    has_favourite: bool
+    kept: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        quoted = [f'"{answer}"' for answer in self.answers]
+        if not self.has_favourite:
+            last = f"<{' or '.join(quoted)}>"
+        elif "->" in "".join(self.kept):
+            last = quoted[0]
+        else:
+            return f'"{" ".join([*self.kept, self.answers[0]])}"'
+        listed = "".join(f'"{text}", ' for text in self.kept)
+        return f"[{listed}{last}]" if listed else last
+
+
+def which_source(
+    candidates: Mapping[TargetEntry, Sequence[SourceEntry]],
+    order: DefinitionOrder,
+    *,
+    with_renames: bool,
+) -> str:
+    """Lists the sources that fit each target, and if `with_renames`, suggests a `rename=`."""
     rows = [
         (target.layer.name, f"{target.layer.summary()} fits {some(_torch_names(sources), 6)}")
         for target, sources in candidates.items()
@@ -30,44 +65,73 @@ def which_source(
     text = f"Names and shapes leave a choice for {count(len(rows), 'layer')}:\n{table}"
     if not with_renames:
         return text
-    pairs = [f"({_raw(a)}, {_raw(b)})," for a, b in _renames(candidates, ordered)]
+    likely, blank = _renames(candidates, order)
+    pairs = [f"({_raw(a)}, {_raw(b)})," for a, b in likely]
+    pairs += [f"({_raw(a)}, <{_raw(b)}>)," for a, b in blank]
     # The user pastes every rule, so a long list is not cut short but has several rules on a line.
     step = -(-len(pairs) // _MOST_ROWS) or 1
     rules = "".join(f"    {' '.join(pairs[at : at + step])}\n" for at in range(0, len(pairs), step))
-    return (
-        f"{text}\nIf the two models list these layers in the same order, which you must check, "
-        f"add:\n  rename=[\n{rules}  ]"
-    )
+    lead = "As a guess, if the two models list these layers in the same order, add:"
+    if blank:
+        lead = "Fill in this form. Each <...> is only a guess by order, to confirm or replace:"
+    return f"{text}\n{lead}\n  rename=[\n{rules}  ]"
 
 
 def which_layout(questions: Sequence[LayoutQuestion]) -> str:
-    """Lists the layouts that each layer may have, and suggests a `layouts=` of the likeliest."""
+    """Lists the layouts that each layer may have, and suggests a `layouts=`."""
     rows = [
         (q.source.torch_name, f"{q.reason}: {' or '.join(map(repr, q.answers))}") for q in questions
     ]
-    likeliest = {q.source.torch_name or q.source.stored()[0]: q.answers[0] for q in questions}
+    suggestions = {
+        q.source.torch_name or q.source.stored()[0]: Suggestion(
+            q.answers, q.has_favourite, tuple(map(str, q.kept))
+        )
+        for q in questions
+    }
+    is_form = not all(question.has_favourite for question in questions)
+    lead = "Choose one for each <...> in:" if is_form else "Pass the right one. This is a guess:"
     return (
         f"Shapes do not tell the layout of {count(len(rows), 'layer')}:\n"
-        f"{columns(rows, _MOST_ROWS)}\nPass the right one, as in:\n  {_layouts_entry(likeliest)}"
+        f"{columns(rows, _MOST_ROWS)}\n{lead}\n  {_layouts_entry(suggestions)}"
     )
 
 
-def for_leftovers(fused: Mapping[str, str], tied: dict[str, str]) -> list[str]:
+def for_leftovers(fused: Mapping[str, Suggestion], tied: dict[str, str]) -> list[str]:
     """Suggests a `layouts=` for layers that look fused, and a `tied=` for heads that look tied."""
     advice = []
     if fused:
+        is_form = not all(suggestion.has_favourite for suggestion in fused.values())
+        lead = "Put the parts of each <...> in order in" if is_form else "This is a guess"
         advice.append(
-            "Some layers look fused on one side, and shapes cannot show the order of their parts. "
-            f"If this order is right, add:\n  {_layouts_entry(fused)}"
+            "Some layers look fused on one side. Shapes cannot show the order of their parts, or "
+            f"whether those alternate head by head, which needs ':HEADS' at the end. {lead}:\n"
+            f"  {_layouts_entry(fused)}"
         )
     if tied:
-        advice.append(f"A file may omit a head that is tied. If this one does, add:\n  {tied=}")
+        advice.append(f"A file may omit a head that is tied. As a guess, add:\n  {tied=}")
     return advice
 
 
-def _layouts_entry(layouts: Mapping[str, str]) -> str:
+def for_unfitting(pairs: Sequence[EntryPair]) -> list[str]:
+    """Suggests patterns for the matrices that have the size of their leaves, but not the shape."""
+    suggestions = {}
+    for pair in pairs:
+        source, target = pair.source.layer, pair.target.layer
+        is_skipped = pair.source.skipped or pair.target.skipped
+        if is_skipped or not axes.spreads_a_matrix(pair.source, pair.target):
+            continue
+        readings = axes.readings(pair.source, pair.target) if source.size() == target.size() else []
+        if readings:
+            patterns = tuple(axes.pattern_for(reading, target.shape()) for reading in readings)
+            kept = tuple(map(str, pair.source.given))
+            suggestions[source.torch_name or source.stored()[0]] = Suggestion(patterns, False, kept)
+    lead = "Some matrices may fit in another order of axes. Confirm or replace each <...> in:"
+    return [f"{lead}\n  {_layouts_entry(suggestions)}"] if suggestions else []
+
+
+def _layouts_entry(layouts: Mapping[str, Suggestion]) -> str:
     """Returns `layouts={...}`, with one regex for names that differ only in a block's number."""
-    general: dict[str, dict[str, str]] = {}
+    general: dict[str, dict[str, Suggestion]] = {}
     for name, layout in layouts.items():
         pattern = re.sub(r"(?<=[./_])\d+(?=\\?[./])", r"\\d+", re.escape(name))
         general.setdefault(pattern, {})[name] = layout
@@ -77,7 +141,7 @@ def _layouts_entry(layouts: Mapping[str, str]) -> str:
             entries[pattern] = next(iter(members.values()))
         else:
             entries |= {re.escape(name): layout for name, layout in members.items()}
-    listed = ", ".join(f'{_raw("^" + pattern)}: "{text}"' for pattern, text in entries.items())
+    listed = ", ".join(f"{_raw('^' + pattern)}: {value}" for pattern, value in entries.items())
     return f"layouts={{{listed}}}"
 
 
@@ -90,20 +154,45 @@ def _raw(text: str) -> str:
 
 
 def _renames(
-    candidates: Mapping[TargetEntry, Sequence[SourceEntry]], ordered: bool
-) -> list[tuple[str, str]]:
-    """Returns the `rename` rules that give each target the likeliest source that is still free."""
+    candidates: Mapping[TargetEntry, Sequence[SourceEntry]], order: DefinitionOrder
+) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
+    """Gives each target the likeliest source that is still free.
+
+    Returns:
+        The `rename` rules that names or numbers speak for, and the others.
+    """
+    wanted_by = collections.defaultdict(list)
+    for target, sources in candidates.items():
+        for source in sources:
+            wanted_by[source].append(target)
     rules: dict[str, str] = {}
+    blank: set[str] = set()
     taken: set[SourceEntry] = set()
-    for target in sorted(candidates, key=lambda target: natural_order(target.layer.name)):
+    for target in sorted(candidates, key=order.key):
         free = [source for source in candidates[target] if source not in taken]
-        if not ordered:
+        if not order.has_sources:
             free.sort(key=lambda source: natural_order(source.layer.stored()[0]))
         if free:
             source = max(free, key=lambda source: _likeness(source, target))
             taken.add(source)
-            rules.setdefault(*_rule(source, target))
-    return _generalised(rules)
+            pattern, replacement = _rule(source, target)
+            rules.setdefault(pattern, replacement)
+            sources, targets = candidates[target], wanted_by[source]
+            if _likeness(source, target)[0]:
+                sources = [other for other in sources if _likeness(other, target)[0]]
+                targets = [other for other in targets if _likeness(source, other)[0]]
+            if not _run_in_step(sources, targets, order):
+                blank.add(pattern)
+    likely = {pattern: new for pattern, new in rules.items() if pattern not in blank}
+    return _generalised(likely), _generalised({p: rules[p] for p in rules if p in blank})
+
+
+def _run_in_step(
+    sources: Sequence[SourceEntry], targets: Sequence[TargetEntry], order: DefinitionOrder
+) -> bool:
+    """Whether the targets are known only by number, and as many sources have a known order."""
+    is_ordered = order.has_sources or len({re.sub(r"\d+", "", s.layer.name) for s in sources}) == 1
+    return len(sources) == len(targets) and is_ordered and is_numbered_series(targets)
 
 
 def _likeness(source: SourceEntry, target: TargetEntry) -> tuple[bool, int]:

@@ -9,12 +9,20 @@ from jaxckpt._errors import CheckpointError
 from jaxckpt._models.model import COLLECTIONS, Place
 from jaxckpt._models.weights import WeightLeaf
 from jaxckpt.convert._by_name.words import Words, components, families, words
+from jaxckpt.convert._layers.einsum import einsum_axes
 from jaxckpt.convert._layers.kinds import target_layers
-from jaxckpt.convert._layers.matching import Matching
-from jaxckpt.convert._layers.rules import ConversionRules
+from jaxckpt.convert._layers.matching import Contractions, Matching
+from jaxckpt.convert._layers.rules import (
+    PATTERN,
+    ConversionRules,
+    GivenLayout,
+    GivenLayouts,
+    by_kind,
+)
 from jaxckpt.convert._layers.source import SourceLayer
 from jaxckpt.convert._layers.target import TargetLayer
 from jaxckpt.convert._transforms.fused import FusedSlice, fused_slices
+from jaxckpt.convert._transforms.patterns import PatternError, rank_after, shape_before
 
 _Layer = TypeVar("_Layer", SourceLayer, TargetLayer)
 # `rename` may give a leaf's whole path, as a report prints it, which starts with a collection.
@@ -29,6 +37,7 @@ class Entry(Generic[_Layer]):
         parts: The components of its name.
         words: Its normalised name.
         skipped: Whether `skip` names all its tensors or leaves.
+        given: The layouts that were given for one of its names.
         fused_slice: For a part of a fused layer, which of the outputs it has.
         outputs: For a part of a fused layer, how many outputs the whole layer has.
         stacked: For a slice of a stack of layers, how many of `parts` name the stack.
@@ -38,6 +47,7 @@ class Entry(Generic[_Layer]):
     parts: Place
     words: Words
     skipped: bool
+    given: GivenLayouts
     fused_slice: FusedSlice | None = None
     outputs: int = 0
     stacked: int = 0
@@ -54,8 +64,8 @@ def source_entries(layers: Sequence[SourceLayer], rules: ConversionRules) -> lis
         parts = components(layer.name)
         parts = parts[1:] if layer.name != layer.torch_name and parts[:1] in _COLLECTIONS else parts
         skipped = all(map(rules.skips_tensor, layer.stored()))
-        entry = Entry(layer, tuple(parts), words(parts), skipped)
-        given = rules.layouts_for(layer.torch_name, layer.name, *layer.stored())
+        layouts = rules.layouts_for(layer.torch_name, layer.name, *layer.stored())
+        entry, given = Entry(layer, tuple(parts), words(parts), skipped, layouts), by_kind(layouts)
         if "split" in given and layer.kind == "kernel":
             entries += split_entry(entry, given["split"], _source_outputs(layer, given))
         else:
@@ -68,6 +78,8 @@ def _source_outputs(layer: SourceLayer, given: Mapping[str, str]) -> int:
         return layer.size("bias")
     first, second = layer.shape()[:2]
     if "linear" in given or layer.config.operation or len(layer.shape()) > 2:
+        return first
+    if PATTERN in given and "in_out" not in given:
         return first
     # A fused projection has more outputs than inputs.
     return second if "in_out" in given else max(first, second)
@@ -117,17 +129,67 @@ def target_entries(
     ]
     entries = []
     for layer in target_layers(sliced, configs, (source.layer for source in sources)):
+        layer = _with_summed_axes(layer, matching.contractions)
         length, family = names.get(layer.main_leaf, (0, ()))
         skipped = all(map(rules.skips_leaf, layer.leaves.values()))
         name = (*family, *words(layer.parts[length:]))
-        entry = Entry(layer, layer.parts, name, skipped, stacked=length)
-        given = rules.layouts_for("/".join(layer.parts), layer.main_leaf.name)
-        if "join" in given and layer.kind == "kernel":
-            outputs = layer.size("bias") if "bias" in layer.leaves else layer.shape()[-1]
-            entries += split_entry(entry, given["join"], outputs)
+        names_of_leaves = [leaf.name for leaf in layer.leaves.values()]
+        layouts = rules.layouts_for("/".join(layer.parts), *names_of_leaves)
+        entry = Entry(layer, layer.parts, name, skipped, layouts, stacked=length)
+        given = by_kind(layouts)
+        if "join" in given and (layer.kind == "kernel" or PATTERN in given):
+            entries += split_entry(entry, given["join"], _target_outputs(entry))
         else:
             entries.append(entry)
     return entries
+
+
+def _with_summed_axes(layer: TargetLayer, contractions: Contractions) -> TargetLayer:
+    axes = contractions.get((layer.main_leaf.name, layer.main_leaf.axes))
+    if axes is None or layer.config.operation:
+        return layer
+    return dataclasses.replace(layer, config=dataclasses.replace(layer.config, summed_axes=axes))
+
+
+def _target_outputs(entry: TargetEntry) -> int:
+    layer = entry.layer
+    if "bias" in layer.leaves:
+        return layer.size("bias")
+    for rank in (2, 1, 3, 4, 5):
+        for chain in pattern_chains(entry.given, {"weight": rank}).values():
+            try:
+                shape = shape_before([given.argument for given in chain], rank, layer.shape())
+            except PatternError as error:
+                raise CheckpointError(
+                    f"layouts: {chain[0]} does not fit {layer.name} ({layer.summary()}). {error}."
+                ) from None
+            return shape[rank > 1 and "in_out" in by_kind(entry.given)]
+    axes = einsum_axes(layer)
+    return axes.features(layer.shape())[1] if axes else layer.shape()[-1]
+
+
+def pattern_chains(given: GivenLayouts, ranks: Mapping[str, int]) -> dict[str, list[GivenLayout]]:
+    """Returns the patterns to apply in turn to the tensor in each role, for those that have any.
+
+    A tensor starts at the first pattern for its rank, in the last entry that has one. Each later
+    pattern of that entry applies if it is for the rank reached, and no other tensor starts at it.
+    """
+    patterns = [layout for layout in given if layout.kind == PATTERN]
+    firsts = {}
+    for role, rank in ranks.items():
+        fitting = [p for p in patterns if rank_after(p.argument, rank) is not None]
+        if fitting:
+            firsts[role] = next(p for p in fitting if p.entry == fitting[-1].entry)
+    chains: dict[str, list[GivenLayout]] = {}
+    for role, first in firsts.items():
+        rank = ranks[role]
+        later = [p for p in patterns if p.entry == first.entry and p > first]
+        for pattern in [first, *(p for p in later if p not in firsts.values())]:
+            reached = rank_after(pattern.argument, rank)
+            if reached is not None:
+                chains.setdefault(role, []).append(pattern)
+                rank = reached
+    return chains
 
 
 class _LayerStack(NamedTuple):

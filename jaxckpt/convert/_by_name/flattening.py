@@ -45,6 +45,7 @@ def flattening_questions(
             outputs = len(pair.source.fused_slice) if pair.source.fused_slice else outputs
             kernels.append(_MatchedKernel(pair, outputs, inputs, len(source.shape()) - 2))
     questions = {}
+    reason = "may take or give a flattened image, which only PyTorch stores channels first"
     for index, kernel in enumerate(kernels if any(kernel.rank for kernel in kernels) else ()):
         pair = kernel.pair
         if kernel.rank or pair.is_answered:
@@ -54,9 +55,9 @@ def flattening_questions(
         others = kernels[:index] + kernels[index + 1 :]
         answers = _answers(kernel, before, after, others, widths)
         if answers:
-            # The suggested entry replaces the layer's present one, so it must repeat any split.
-            kept = f"split:{pair.given['split']} " if "split" in pair.given else ""
-            questions[pair.source.layer] = [kept + answer for answer in (*answers, "linear")]
+            is_likely = _is_likely(answers, kernel, before, others, widths)
+            question = pair.question(reason, *answers, "linear", has_favourite=is_likely)
+            questions[pair.source.layer] = question
     flattened = {
         size: f"flatten:{kernel.pair.given[kind]}"
         for kernel in kernels
@@ -66,9 +67,37 @@ def flattening_questions(
     for pair, match in zip(pairs, matches, strict=True):
         size = math.prod(match.target.main_leaf.shape)
         if match.source.kind == "norm" and size in flattened and not pair.is_answered:
-            questions[match.source] = [flattened[size], "linear"]
-    reason = "may take or give a flattened image, which only PyTorch stores channels first"
-    return [LayoutQuestion(layer, reason, tuple(answers)) for layer, answers in questions.items()]
+            # If another layer has this size too, the norm may belong to that one.
+            sides = {k.pair.source.layer: (k.inputs, k.outputs) for k in kernels}
+            is_likely = sum(both.count(size) for both in sides.values()) == 1
+            answers = [flattened[size], "linear"]
+            questions[match.source] = pair.question(reason, *answers, has_favourite=is_likely)
+    return list(questions.values())
+
+
+def _is_likely(
+    answers: list[str],
+    kernel: _MatchedKernel,
+    before: list[_MatchedKernel],
+    others: list[_MatchedKernel],
+    widths: set[int],
+) -> bool:
+    """Whether the first answer explains the layer's size, and nothing else in the model does."""
+    kind, _, number = answers[0].partition(":")
+    channels, convolutions = int(number), [other for other in others if other.rank]
+    if kind == "unflatten":
+        is_taken = any(other.inputs == kernel.outputs for other in others)
+        is_made = any(other.outputs == channels for other in others)
+        return len(answers) == 1 and not is_taken and not is_made
+    if kernel.inputs in widths | {other.outputs for other in others}:
+        return False
+    # A layer whose output is added to an image, as a time embedding's is, takes no image.
+    joined = {kernel.outputs} | {k.outputs for k in others if k.inputs == kernel.outputs}
+    if not joined.isdisjoint(other.outputs for other in convolutions):
+        return False
+    feeders = [other for other in convolutions if other.outputs == channels]
+    is_square = any(_is_square(kernel.inputs / channels, other.rank) for other in feeders)
+    return is_square and (len(answers) == 1 or any(other in feeders for other in before))
 
 
 def _answers(

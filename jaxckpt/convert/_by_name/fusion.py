@@ -3,26 +3,31 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from jaxckpt.convert._by_name.advice import Suggestion
 from jaxckpt.convert._by_name.entries import Entry
+from jaxckpt.convert._by_name.order import DefinitionOrder, is_numbered_series
 from jaxckpt.convert._by_name.pairing import Pairing
-from jaxckpt.convert._by_name.words import Words, natural_order
+from jaxckpt.convert._by_name.words import Words
 from jaxckpt.convert._layers.kinds import layer_matches
 
 _USUAL_ORDER: list[Words] = [("query",), ("key",), ("value",)]
 
 
-def likely_layouts(pairing: Pairing) -> dict[str, str]:
+def likely_layouts(pairing: Pairing, order: DefinitionOrder) -> dict[str, Suggestion]:
     """Suggests a `split` or a `join` for each unmatched layer whose size is the sum of others."""
     fitted = {*pairing.candidates, *(s for found in pairing.candidates.values() for s in found)}
     sources, targets = _kernels(pairing.sources), _kernels(pairing.targets)
-    targets.sort(key=lambda target: natural_order(target.layer.name))
+    targets.sort(key=lambda target: order.key(target))
     found = {}
     for kind, wholes, others in (("split", sources, targets), ("join", targets, sources)):
         for whole in wholes:
             parts = None if whole in fitted else next(_parts(whole, others), None)
             if parts:
                 name = whole.layer.torch_name if kind == "split" else "/".join(whole.parts)
-                found[name] = f"{kind}:{_listed(whole, parts)}"
+                is_usual = [part.words[-1:] for part in parts] == _USUAL_ORDER
+                is_series = kind == "split" and is_numbered_series(parts)
+                layouts = (f"{kind}:{_listed(whole, parts)}",)
+                found[name] = Suggestion(layouts, is_usual or is_series)
     return found
 
 

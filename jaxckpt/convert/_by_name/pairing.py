@@ -8,8 +8,10 @@ from typing import Any
 
 from jaxckpt._errors import some
 from jaxckpt.convert._by_name.entries import Entry, SourceEntry, TargetEntry
+from jaxckpt.convert._by_name.given import GivenPair, UnfitLayoutError
 from jaxckpt.convert._by_name.words import Words, components, families, last_name, spelling
 from jaxckpt.convert._layers.kinds import layer_matches
+from jaxckpt.convert._layers.rules import PATTERN
 from jaxckpt.convert._transforms.layout import Layout
 
 _DIRECTIONS = {"forward", "backward"}
@@ -168,7 +170,10 @@ def _shape_key(entry: Entry[Any]) -> Hashable:
         layer.main_leaf.parts[-1] if is_target else len(layer.stored()),
         layer.config.operation,
         layer.config.attributes.get("transpose_kernel"),
+        layer.config.equation,
+        layer.config.summed_axes,
         entry.fused_slice,
+        entry.given,
         frozenset(_DIRECTIONS.intersection(entry.words)),
     )
 
@@ -177,6 +182,11 @@ def fits(source: SourceEntry, target: TargetEntry) -> bool:
     """Whether the shapes let `source` fill `target`, and their RNN directions do not conflict."""
     if _DIRECTIONS.issubset([*source.words, *target.words]):
         return False
+    if any(layout.kind == PATTERN for layout in source.given + target.given):
+        try:
+            return bool(GivenPair(source, target).matches())
+        except UnfitLayoutError:
+            return False
     given = Layout(source_slice=source.fused_slice, target_slice=target.fused_slice)
     return bool(layer_matches(source.layer, target.layer, given))
 

@@ -5,4 +5,7 @@ at a time. `torch_run` records the input and output of each PyTorch layer, and `
 Flax layers in the order in which they run. `search` gives each slot one of its `choices`, until
 each reproduces what a PyTorch layer did. `validation` then compares the whole models, and
 `diagnosis` explains any difference.
+
+A conversion by name uses two modules from here, if it has a sample: `contractions` shows how the
+Flax model uses its weights, and `expected` compares its outputs with the caller's.
 """

@@ -37,7 +37,7 @@ class RunResult:
 
     Attributes:
         inputs: The Flax model's inputs.
-        search: None if the Flax model cannot be traced, in which case only its outputs are seen.
+        search: None if the Flax model was not traced, in which case only its outputs are seen.
         tolerance: The caller's tolerance, or else the default for the dtypes and the device.
         is_tolerance_given: Whether the caller set the tolerance, which then applies as it is.
     """
@@ -62,9 +62,18 @@ class RunResult:
 
 
 def match_by_running(
-    matching: Matching, inputs: ModelInputs, torch_inputs: ModelInputs, tolerance: float | None
+    matching: Matching,
+    inputs: ModelInputs,
+    torch_inputs: ModelInputs,
+    tolerance: float | None,
+    *,
+    by_layer: bool = True,
 ) -> RunResult:
-    """Adds to `matching` the layers that a run identifies, and matches the rest by name."""
+    """Adds to `matching` the layers that a run identifies, and matches the rest by name.
+
+    Args:
+        by_layer: If false, every layer is matched by name, and only the outputs are compared.
+    """
     tensors, target, leaves = matching.tensors, matching.target, matching.leaves()
     names = matching.set_constants_aside()
     sources = matching.source_layers(names)
@@ -72,7 +81,7 @@ def match_by_running(
     places = single_layer_modules(target_layers(leaves, target.layer_configs, sources))
     with explaining_flax_errors():
         try:
-            graph = _trace(target, inputs, places, leaves)
+            graph = trace(target, inputs, places, leaves) if by_layer else None
         except NEEDS_VALUES:
             graph = None
     is_tolerance_given = tolerance is not None
@@ -120,7 +129,7 @@ def _set_buffers_aside(matching: Matching, names: list[str]) -> None:
             matching.constants[name] = NonWeight.by_value("a buffer", tensors.read(name))
 
 
-def _trace(
+def trace(
     target: ModelWeights,
     inputs: ModelInputs,
     places: Collection[Place],

@@ -81,7 +81,7 @@ def _joined(
     """Yields the options that combine all the pieces, one for each layout that they all allow."""
     found = [
         {
-            (match.layout.out_first, match.layout.flip): match
+            (match.layout.out_first, match.layout.flip, match.layout.leaf_axes): match
             for match in layer_matches(source, slot.layer, layout, loose=True)
             if match.layout.in_first == in_first
         }

@@ -78,16 +78,17 @@ def validate(
         report.assumptions.append("Some leaves were not loaded, so only layers were compared.")
         return Validation(warnings=tuple(warnings))
     if error is None:
-        flax = _shapes(outputs.values())
-        torch = _shapes(output.array for output in run.recording.outputs.values())
+        flax = shapes_of(outputs.values())
+        torch = shapes_of(output.array for output in run.recording.outputs.values())
         start = f"The outputs differ in shape: {flax} in Flax, {torch} in PyTorch."
     else:
         start = f"The Flax model's outputs differ from PyTorch's by {error:.2g} (relative L2)."
     end = "The attempted conversion is in this error's .conversion."
-    return Validation(error, "\n".join([start, *_causes(run, differences), end]))
+    causes = _causes(run, differences, matching.rules.has_layouts_beyond_a_run())
+    return Validation(error, "\n".join([start, *causes, end]))
 
 
-def _shapes(arrays: Iterable[Any]) -> str:
+def shapes_of(arrays: Iterable[Any]) -> str:
     return some([str(list(array.shape)) for array in arrays]) or "no array"
 
 
@@ -98,7 +99,7 @@ def _reach_the_outputs(search: LayerSearch, names: Iterable[str]) -> bool:
     return not {leaf.name for leaf in leaves if leaf.purpose != "other"}.isdisjoint(names)
 
 
-def _causes(run: RunResult, differences: list[str]) -> list[str]:
+def _causes(run: RunResult, differences: list[str], has_layouts: bool) -> list[str]:
     """Returns the lines of the error that say why the outputs differ."""
     search = run.search
     if search is not None and search.divergences:
@@ -111,7 +112,8 @@ def _causes(run: RunResult, differences: list[str]) -> list[str]:
     if differences:
         return [f"Likely cause: {differences[0]}"]
     if search is None:
-        return ["The Flax model cannot be traced, so its layers were matched by name alone."]
+        reason = "layouts= was given" if has_layouts else "The Flax model cannot be traced"
+        return [f"{reason}, so the layers were matched by name alone."]
     unplaced = [slot.layer.name for slot, c in search.assignment.chosen.items() if not c.option]
     if unplaced:
         return [f"Likely cause: {some(unplaced)}, for which the run found no tensors."]

@@ -40,7 +40,7 @@ class Elementwise(LayerKind):
             if wanted == {moved} or (len(roles) == 1 and _is_flattened_grid(moved, *wanted)):
                 take = simplified([*given.output_transforms(shape), Transpose(axes)])
                 parts = {target.leaves[role]: [Part(source.tensors[role], take)] for role in roles}
-                parts |= _moving_average_parts(source, target, take)
+                parts |= moving_average_parts(source, target, take)
                 yield LayerMatch(source, target, dataclasses.replace(given, axes=axes), parts)
 
     def refusal(self, source: SourceLayer, target: TargetLayer) -> str | None:
@@ -50,7 +50,15 @@ class Elementwise(LayerKind):
         return None
 
 
-def _moving_average_parts(source: SourceLayer, target: TargetLayer, take: Transforms) -> LeafParts:
+def with_offset(match: LayerMatch, offset: int) -> LayerMatch:
+    """Returns `match` with `offset` added to each element of the scale."""
+    leaf = match.target.leaves["weight"]
+    parts = [dataclasses.replace(part, offset=offset) for part in match.parts[leaf]]
+    layout = dataclasses.replace(match.layout, offset=offset)
+    return dataclasses.replace(match, layout=layout, parts=match.parts | {leaf: parts})
+
+
+def moving_average_parts(source: SourceLayer, target: TargetLayer, take: Transforms) -> LeafParts:
     """Sets the state of Haiku's moving averages, so that training continues from the statistics."""
     parts: LeafParts = {}
     for role, leaf in target.leaves.items():

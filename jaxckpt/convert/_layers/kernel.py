@@ -9,17 +9,18 @@ from typing import Any
 
 from jaxckpt._errors import ConversionError
 from jaxckpt._models import haiku, linen
-from jaxckpt._models.layers import GAIN_ROLE, KernelOrder
+from jaxckpt._models.layers import GAIN_ROLE, KernelOrder, LayerConfig
 from jaxckpt._models.model import Form
 from jaxckpt._models.weights import conventions_of
 from jaxckpt._tree.shards import Shape
 from jaxckpt.convert._layers.attention import slice_of_stacked_bias
+from jaxckpt.convert._layers.einsum import KernelAxes, einsum_axes
 from jaxckpt.convert._layers.layer_kind import LayerKind, LayerMatch, LeafParts
 from jaxckpt.convert._layers.source import SourceLayer
 from jaxckpt.convert._layers.target import TargetLayer
 from jaxckpt.convert._transforms.layout import Layout
 from jaxckpt.convert._transforms.parts import Part
-from jaxckpt.convert._transforms.views import Reshape, Transform, simplified
+from jaxckpt.convert._transforms.views import Reshape, Transform, Transpose, simplified
 
 _MATRIX_ORDERS = tuple(
     KernelOrder(in_first, out_first) for out_first in (False, True) for in_first in (False, True)
@@ -35,10 +36,12 @@ class Kernel(LayerKind):
     ) -> Iterator[LayerMatch]:
         if source.kind == "norm" or len(source.shape()) < 2:
             return
-        for layout in _layouts(source, target, given):
-            parts = _parts(source, target, layout) if _fits(source, target, layout, loose) else None
-            if parts is not None:
-                yield LayerMatch(source, target, layout, parts)
+        axes = einsum_axes(target) if len(source.shape()) == 2 else None
+        if axes is not None:
+            yield from _einsum_matches(source, target, given, axes)
+        # A call may replace the equation, which a run would show.
+        if axes is None or loose:
+            yield from _matches(source, target, dataclasses.replace(given, leaf_axes=()), loose)
 
     def refusal(self, source: SourceLayer, target: TargetLayer) -> str | None:
         if source.kind != "kernel" or len(source.shape()) <= 2:
@@ -50,6 +53,32 @@ class Kernel(LayerKind):
         if source.config.operation in (None, "conv_transpose") and groups > 1:
             return f"a ConvTranspose with {groups} groups, and Flax's ConvTranspose has no groups"
         return None
+
+
+def _matches(
+    source: SourceLayer, target: TargetLayer, given: Layout, loose: bool
+) -> Iterator[LayerMatch]:
+    for layout in _layouts(source, target, given):
+        parts = _parts(source, target, layout) if _fits(source, target, layout, loose) else None
+        if parts is not None:
+            yield LayerMatch(source, target, layout, parts)
+
+
+def _einsum_matches(
+    source: SourceLayer, target: TargetLayer, given: Layout, axes: KernelAxes
+) -> Iterator[LayerMatch]:
+    """Matches a dense layer's `(in, out)` matrix, which is a view of the einsum's kernel."""
+    leaf, order = target.main_leaf, axes.inputs + axes.outputs
+    matrix = dataclasses.replace(leaf, shape=axes.features(leaf.shape))
+    leaves = target.leaves | {"weight": matrix}
+    dense = dataclasses.replace(target, leaves=leaves, config=LayerConfig("linear"))
+    for match in _matches(source, dense, dataclasses.replace(given, leaf_axes=order), False):
+        parts = dict(match.parts)
+        parts[leaf] = [
+            dataclasses.replace(part, into=simplified([Transpose(order), *part.into]))
+            for part in parts.pop(matrix)
+        ]
+        yield LayerMatch(source, target, match.layout, parts)
 
 
 def _layouts(source: SourceLayer, target: TargetLayer, given: Layout) -> Iterator[Layout]:

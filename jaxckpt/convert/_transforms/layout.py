@@ -5,6 +5,7 @@ import math
 
 from jaxckpt._tree.shards import Shape
 from jaxckpt.convert._transforms.fused import FusedSlice
+from jaxckpt.convert._transforms.rotary import RotaryOrder
 from jaxckpt.convert._transforms.views import Flip, Reshape, Transform, Transpose
 
 
@@ -22,6 +23,10 @@ class Layout:
         source_slice: If the PyTorch layer is fused, the outputs that are used.
         target_slice: If the JAX layer is fused, the outputs that are filled.
         axes: For a weight that is not a kernel, the new order of its axes.
+        leaf_axes: For an einsum's kernel, the leaf's axes with the inputs before the outputs.
+        rotary: How the outputs are reordered within each head.
+        offset: The number that is added to a scale.
+        is_given: Whether the caller's patterns give the order of the axes.
     """
 
     in_first: bool = False
@@ -32,6 +37,10 @@ class Layout:
     source_slice: FusedSlice | None = None
     target_slice: FusedSlice | None = None
     axes: tuple[int, ...] = ()
+    leaf_axes: tuple[int, ...] = ()
+    rotary: tuple[RotaryOrder, ...] = ()
+    offset: int = 0
+    is_given: bool = False
 
     def features(self, shape: Shape) -> tuple[int, int]:
         """Returns the numbers of outputs and of inputs of a PyTorch kernel of this shape."""
@@ -44,12 +53,20 @@ class Layout:
             transforms += self.source_slice.transforms(1, shape[0], shape[1:])
             shape = (len(self.source_slice), *shape[1:])
             transforms.append(Reshape(shape))
+        for order in self.rotary:
+            transforms += order.transforms(shape)
         if self.unflatten:
             transforms += _channels_last(shape, 0, self.unflatten)
         return transforms
 
     def kernel_transforms(self, shape: Shape) -> list[Transform]:
         """Takes a PyTorch kernel of this shape to the order of the JAX leaf."""
+        spatial = tuple(range(2, len(shape)))
+        last = Transpose((*spatial, 0, 1) if self.out_first else (*spatial, 1, 0))
+        return [*self.feature_transforms(shape), last]
+
+    def feature_transforms(self, shape: Shape) -> list[Transform]:
+        """Takes a PyTorch kernel to `(out, in, *window)`, with the features in JAX's order."""
         outputs, inputs = self.features(shape)
         window, spatial = shape[2:], tuple(range(2, len(shape)))
         transforms: list[Transform] = [Transpose((1, 0, *spatial))] if self.in_first else []
@@ -59,7 +76,7 @@ class Layout:
         if self.flatten:
             used = outputs if self.source_slice is None else len(self.source_slice)
             transforms += _channels_last((used, inputs, *window), 1, self.flatten)
-        return [*transforms, Transpose((*spatial, 0, 1) if self.out_first else (*spatial, 1, 0))]
+        return transforms
 
 
 def _channels_last(shape: Shape, axis: int, channels: int) -> list[Transform]:

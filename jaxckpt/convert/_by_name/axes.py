@@ -1,0 +1,85 @@
+"""Finds the ways in which a matrix can fill a leaf that has three or more axes."""
+
+import itertools
+import math
+import string
+
+from jaxckpt._tree.shards import Shape
+from jaxckpt.convert._by_name.entries import SourceEntry, TargetEntry
+from jaxckpt.convert._by_name.given import transposes
+from jaxckpt.convert._layers.einsum import KernelAxes, einsum_axes
+from jaxckpt.convert._layers.layer_kind import LayerMatch
+from jaxckpt.convert._transforms.views import squeezed
+
+_TO_HEADS = {"query", "key", "value"}
+
+
+def is_layers_matrix(source: SourceEntry) -> bool:
+    """Whether the source is the matrix of a layer, even if `rename` has made it a bare tensor."""
+    name = source.layer.tensors.get("weight", "")
+    is_weight = source.layer.kind == "kernel" or name.endswith("weight")
+    return is_weight and len(source.layer.shape()) == 2
+
+
+def spreads_a_matrix(source: SourceEntry, target: TargetEntry) -> bool:
+    """Whether the source is a layer's matrix, and the target's leaf has more axes."""
+    has_weight = "weight" in target.layer.leaves
+    return has_weight and is_layers_matrix(source) and len(squeezed(target.layer.shape())) > 2
+
+
+def readings(source: SourceEntry, target: TargetEntry) -> list[KernelAxes]:
+    """Returns each way to divide the leaf's axes between the matrix's columns and its rows."""
+    shape = target.layer.shape()
+    axes = [axis for axis, size in enumerate(shape) if size != 1]
+    return [
+        KernelAxes(inputs, tuple(axis for axis in axes if axis not in inputs))
+        for number in range(1, len(axes))
+        for inputs in itertools.combinations(axes, number)
+        if math.prod(shape[axis] for axis in inputs) == source.layer.shape()[1]
+    ]
+
+
+def open_readings(source: SourceEntry, target: TargetEntry, match: LayerMatch) -> list[KernelAxes]:
+    """Returns the readings to ask about, or none if the target settles on that of `match`."""
+    layer, shape = target.layer, target.layer.shape()
+    stated = einsum_axes(layer)
+    if stated is not None:
+        found = list(dict.fromkeys([stated, stated.in_stored_order()]))
+        return found if len(found) > 1 else []
+    if layer.config.operation or (match.layout.in_first and source.fused_slice):
+        return []
+    found = likely = readings(source, target)
+    likely = [r for r in likely if r.inputs == layer.config.summed_axes] or likely
+    bias = squeezed(layer.shape("bias")) if "bias" in layer.leaves else ()
+    likely = [r for r in likely if tuple(shape[axis] for axis in r.outputs) == bias] or likely
+    # The heads are the outputs of a query, key or value, and the inputs of the projection after.
+    names = {*source.words[-1:], *target.words[-1:]}
+    if names & _TO_HEADS:
+        likely = [reading for reading in likely if len(reading.inputs) == 1] or likely
+    elif "out" in names:
+        likely = [reading for reading in likely if len(reading.outputs) == 1] or likely
+    # Among variables alone, `kernel` is the name that Flax's own layers use, with inputs first.
+    is_conventional = layer.main_leaf.parts[-1] == "kernel" and layer.config.is_standard is None
+    is_possible = any(_is_made_by(reading, match) for reading in likely)
+    is_settled = is_possible and (len(likely) == 1 or is_conventional)
+    return [] if is_settled or len(found) < 2 else found
+
+
+def _is_made_by(reading: KernelAxes, match: LayerMatch) -> bool:
+    """Whether `match`, which at most transposes the matrix and reshapes it, has this reading."""
+    inputs, outputs = reading
+    axes = inputs + outputs if transposes(match) else outputs + inputs
+    return list(axes) == sorted(axes)
+
+
+def pattern_for(reading: KernelAxes, shape: Shape) -> str:
+    """Returns the einops pattern that takes an `(out, in)` matrix to a leaf of this shape."""
+    letters = string.ascii_lowercase
+
+    def group(axes: tuple[int, ...]) -> str:
+        names = " ".join(letters[axis] for axis in axes)
+        return names if len(axes) == 1 else f"({names})"
+
+    used = reading.inputs + reading.outputs
+    leaf = " ".join(letters[axis] if axis in used else "1" for axis in range(len(shape)))
+    return f"{group(reading.outputs)} {group(reading.inputs)} -> {leaf}"
