@@ -85,7 +85,11 @@ CASES = {
         {"q": {"kernel": A[PAIRED].T, "bias": BIAS[PAIRED]}},
     ),
     "unrope": ({"q.weight": A[PAIRED]}, {"q": "unrope:2"}, {"q": {"kernel": A.T}}),
-    "rope of (in, out)": ({"q.weight": A.T}, {"q": "rope:2"}, {"q": {"kernel": A[PAIRED].T}}),
+    "rope of (in, out)": (
+        {"q.weight": A.T},
+        {"q": "in_out rope:2"},
+        {"q": {"kernel": A[PAIRED].T}},
+    ),
     "rope of a norm": (
         {"n.weight": BIAS},
         {"n": "rope:2 1+weight"},
@@ -164,6 +168,17 @@ def test_layout_that_cannot_be_right_is_refused(layout, message):
     target = {"q": {"kernel": jnp.zeros((8, 6, 2)), "bias": jnp.zeros((8, 2))}}
     with pytest.raises(jaxckpt.CheckpointError, match=re.escape(message)):
         jaxckpt.from_torch({"q.weight": A, "q.bias": BIAS}, target, layouts={"q": layout})
+
+
+def test_rotary_layout_asks_which_axis_has_the_outputs_if_the_matrix_is_not_transposed():
+    source, target = {"q.weight": A[:, :4]}, {"q": {"weight": jnp.zeros((16, 4))}}
+    with pytest.raises(jaxckpt.CheckpointError, match="Add 'linear' if"):
+        jaxckpt.from_torch(source, target, layouts={"q": "rope:2"})
+    conversion = jaxckpt.from_torch(source, target, layouts={"q": "linear rope:2"})
+    assert_close(conversion.weights, {"q": {"weight": A[PAIRED, :4]}})
+    source["k.weight"], target["k"] = A[:4, :4], {"weight": jnp.zeros((4, 4))}
+    with pytest.raises(jaxckpt.ConversionError, match="along either axis"):
+        jaxckpt.from_torch(source, target, layouts={"k": "rope:1"})
 
 
 def test_pattern_applies_to_a_module_with_a_sample_and_is_checked():

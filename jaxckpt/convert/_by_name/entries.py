@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
@@ -110,7 +111,7 @@ def target_entries(
 ) -> list[TargetEntry]:
     """Returns the target's entries, and notes an assumption for each stack that it finds."""
     rules, configs = matching.rules, matching.target.layer_configs
-    stacks = _find_stacks(leaves, sources)
+    stacks = _find_stacks(leaves, sources, rules)
     sliced, names = [], {}
     for leaf in leaves:
         prefixes = (leaf.parts[:length] for length in range(len(leaf.parts)))
@@ -201,7 +202,7 @@ class _LayerStack(NamedTuple):
 
 
 def _find_stacks(
-    leaves: Sequence[WeightLeaf], sources: Sequence[SourceEntry]
+    leaves: Sequence[WeightLeaf], sources: Sequence[SourceEntry], rules: ConversionRules
 ) -> dict[Place, _LayerStack]:
     """Returns the outermost target modules that stack one numbered family of source layers.
 
@@ -232,10 +233,23 @@ def _find_stacks(
             if len(numbers) > 1 and lengths[axis] == {(len(numbers),)}
             if _has_size_of(below[start], len(numbers), _members(sources, (*family, min(numbers))))
         ]
+        found = [stack for stack in found if not _is_joined(stack, below[start], rules)]
         named = [stack for stack in found if (*stack.family, 0) == words([*start, "0"])]
         if len({stack.family for stack in named or found}) == 1:
             stacks[start] = (named or found)[0]
     return stacks
+
+
+def _is_joined(stack: _LayerStack, leaves: Sequence[WeightLeaf], rules: ConversionRules) -> bool:
+    """Whether `layouts` joins the stack's members by name, so that the leaf is to stay whole."""
+    family = stack.family
+    starts = [(*family[cut:], n) for cut in range(len(family) + 1) for n in stack.numbers]
+    for leaf in leaves:
+        listed = by_kind(rules.layouts_for(leaf.name, "/".join(leaf.parts))).get("join", "")
+        first = words(components(re.split("[=,]", listed)[0]))
+        if any(first[: len(start)] == start for start in starts):
+            return True
+    return False
 
 
 def _numbered_prefixes(names: Iterable[Words]) -> set[Words]:

@@ -88,7 +88,8 @@ def _is_likely(
     if kind == "unflatten":
         is_taken = any(other.inputs == kernel.outputs for other in others)
         is_made = any(other.outputs == channels for other in others)
-        return len(answers) == 1 and not is_taken and not is_made
+        is_sole = sum(answer.startswith(kind) for answer in answers) == 1
+        return is_sole and not is_taken and not is_made
     if kernel.inputs in widths | {other.outputs for other in others}:
         return False
     # A layer whose output is added to an image, as a time embedding's is, takes no image.

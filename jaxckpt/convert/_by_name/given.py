@@ -109,22 +109,37 @@ class GivenPair:
         if has_own_bias:
             leaves = {role: leaf for role, leaf in target.leaves.items() if role != "bias"}
             target = dataclasses.replace(target, leaves=leaves)
-        found = []
-        for match in layer_matches(source, target, layout):
-            if not all(_has_layout(match, kind) for kind in self.kinds if kind in IS_IN_FIRST):
-                continue
-            if not self._has_outputs(match.layout):
-                continue
-            if self._last_entry(ROTARY):
-                if target.kind != "kernel" and "in_out" in self.kinds:
-                    raise UnfitLayoutError("Give this leaf a pattern too.")
-                wanted = self._with_rotary(match.layout)
-                match = next(m for m in layer_matches(source, target, wanted) if m.layout == wanted)
-            if has_own_bias:
-                parts = match.parts | self._parts("bias", match.layout)
-                match = LayerMatch(source, self.target.layer, match.layout, parts)
-            found.append(match)
+        found = [
+            match
+            for match in layer_matches(source, target, layout)
+            if all(_has_layout(match, kind) for kind in self.kinds if kind in IS_IN_FIRST)
+            if self._has_outputs(match.layout)
+        ]
+        if found and self._last_entry(ROTARY):
+            found = self._rotated(found)
+        if has_own_bias:
+            whole = self.target.layer
+            return [
+                LayerMatch(source, whole, m.layout, m.parts | self._parts("bias", m.layout))
+                for m in found
+            ]
         return found
+
+    def _rotated(self, matches: list[LayerMatch]) -> list[LayerMatch]:
+        """Adds the rotary layouts, which need to know which axis of a matrix has the outputs."""
+        source, target = matches[0].source, matches[0].target
+        if target.kind != "kernel" and "in_out" in self.kinds:
+            raise UnfitLayoutError("Give this leaf a pattern too.")
+        if target.kind == "kernel" and len(source.shape()) == 2:
+            # A matrix that is transposed is a Linear's. One that is not may be stored either way.
+            straight = [match for match in matches if not transposes(match)]
+            matches = [match for match in matches if transposes(match)][:1] + straight
+            if len(matches) == len(straight) > 1:
+                raise UnfitLayoutError(
+                    "Add 'linear' if the tensor is (out, in), or 'in_out' if it is (in, out)."
+                )
+        layouts = [self._with_rotary(match.layout) for match in matches]
+        return [m for one in layouts for m in layer_matches(source, target, one) if m.layout == one]
 
     def _has_outputs(self, layout: Layout) -> bool:
         """Whether `layout` takes the outputs from the axis along which the source was split."""

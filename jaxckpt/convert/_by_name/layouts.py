@@ -159,6 +159,11 @@ class LayoutChooser:
             return
         if match.layout.leaf_axes == (1, 0) and "in_out" in pair.given:
             reason = f"is square, and 'in_out' may describe it or {target.name}, which is (out, in)"
+        elif match.layout.rotary and not (pair.is_answered or transposes(match)):
+            if sum(not transposes(other) for other in pair.matches) > 1:
+                reason = "is square, so its rotary pairs may be along either axis"
+                self._ask_instead(source, pair.question(reason, "o i -> o i", "in_out"))
+            return
         elif target.kind == "bare" and target.config.summed_axes and not pair.is_answered:
             if transposes(match) == (target.config.summed_axes == (0,)):
                 return
