@@ -155,7 +155,7 @@ class ModelWeights:
     def concrete_values(self, names: Collection[str]) -> dict[str, Any]:
         """Like `own_values`, with zeros for abstract leaves, so that the model can run."""
         return {
-            name: jnp.zeros_like(value) if isinstance(value, jax.ShapeDtypeStruct) else value
+            name: _zeros(value) if isinstance(value, jax.ShapeDtypeStruct) else value
             for name, value in self.own_values(names).items()
         }
 
@@ -171,6 +171,14 @@ def open_weights(given: Any) -> ModelWeights:
     """Returns the weights of a model of any library."""
     model = model_of(given)
     return ModelWeights(model.form, flatten(model.tree, "The target"), model.graph)
+
+
+def _zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
+    """Returns zeros like an abstract leaf. `zeros_like` fails on a mesh of automatic axes."""
+    mesh = getattr(like.sharding, "mesh", None)
+    if mesh is not None and jax.sharding.AxisType.Explicit not in mesh.axis_types:
+        return jnp.zeros(like.shape, like.dtype)
+    return jnp.zeros_like(like)
 
 
 def _own_value(leaf: WeightLeaf) -> Any:

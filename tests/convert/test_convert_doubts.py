@@ -3,6 +3,7 @@
 import ast
 import re
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -279,3 +280,33 @@ def test_expected_that_cannot_be_checked_is_an_error(options, message):
     usual = {"source": one_linear().state_dict(), "target": model, "sample": X, "expected": X}
     with pytest.raises(jaxckpt.CheckpointError, match=message):
         jaxckpt.from_torch(**usual | options)
+
+
+@pytest.mark.parametrize("adds", [(1, 0), (0, 1)])
+def test_run_finds_a_scale_that_is_off_by_one(adds):
+    module, model = normed(*adds)
+    conversion = jaxckpt.from_torch(module, model, sample=X)
+    assert_agrees(conversion.weights, module)
+    torch.testing.assert_close(conversion.to_torch(), dict(module.state_dict()))
+
+
+def test_run_does_not_warn_of_a_bias_that_the_model_adds_after_its_layer():
+    module = one_linear(6, 4, bias=True)
+    layers = {"mix": nnx.Linear(6, 4, use_bias=False, **R), "lift": param(4)}
+    model = nnx_model(lambda self, x: self.mix(x) + self.lift[...], **layers)
+    conversion = jaxckpt.from_torch(module, model, sample=X)
+    assert_agrees(conversion.weights, module)
+    assert conversion.report.differences == []
+
+
+def test_run_skips_a_layer_of_a_sharded_abstract_target():
+    module = torch_model(lambda self, x: self.b(self.a(x)), a=tnn.Linear(6, 8), b=tnn.Linear(8, 8))
+    init = nnx.with_partitioning(nn.initializers.normal(), (None, "x"))
+
+    def build():
+        a, b = (nnx.Linear(size, 8, kernel_init=init, rngs=nnx.Rngs(0)) for size in (6, 8))
+        return nnx_model(lambda self, x: self.b(self.a(x)), a=a, b=b)
+
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices()[:2], "x")):
+        weights = jaxckpt.from_torch(module, nnx.eval_shape(build), sample=X, skip="b").weights
+    np.testing.assert_array_equal(weights.a.kernel[...], module.a.weight.detach().T)

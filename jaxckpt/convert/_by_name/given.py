@@ -94,7 +94,9 @@ class GivenPair:
         is_scale = is_scale and (source.kind == "norm" or len(squeezed(source.shape())) < 2)
         if found and offsets and not is_scale:
             raise UnfitLayoutError(f"{offsets[0]} is for the scale of a norm.")
-        offset = sum(OFFSETS[given.kind] for given in offsets)
+        # `rename` may have made a layer of a norm's bias, which the norm's regex still matches.
+        is_bias = source.tensors.get("weight", "").endswith("bias")
+        offset = 0 if is_bias else sum(OFFSETS[given.kind] for given in offsets)
         return [with_offset(match, offset) for match in found] if offset else found
 
     def _last_entry(self, kinds: dict[str, int] | dict[str, bool]) -> list[GivenLayout]:

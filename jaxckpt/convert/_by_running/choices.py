@@ -40,7 +40,7 @@ class ChoiceFinder:
     """Finds choices under the current assignment.
 
     Methods that take `unusual` leave out, if it is false, the choices that reorder a layer's
-    outputs. There are many of those, and they are rarely right.
+    outputs or offset a scale. There are many of those, and they are rarely right.
 
     Attributes:
         sources: The source layers that ran, in the order in which they did.

@@ -32,7 +32,7 @@ def options(
     Args:
         sources: The layers to use, each with the channels of its input if that is a flattened
             image, or else 0.
-        unusual: Whether to include the options that reorder a layer's outputs.
+        unusual: Whether to include the options that reorder a layer's outputs or offset a scale.
         by_source: Whether a part of an earlier source comes before the whole of a later one.
     """
     ranks = {source: rank * by_source for rank, source in enumerate(sources)}
@@ -43,7 +43,8 @@ def options(
     grouped = [
         make(slot, sources, groups) for groups in slot.sizes for make in (_from_fused, _into_fused)
     ]
-    rest = [*grouped, _repacked(slot, sources), _unflattened(slot, sources)] if unusual else []
+    others = [make(slot, sources) for make in (_repacked, _unflattened, _offset_by_one)]
+    rest = [*grouped, *others] if unusual else []
     seen = set()
     for option in itertools.chain(plain, *rest):
         effect = tuple((leaf, *parts) for match in option for leaf, parts in match.parts.items())
@@ -153,6 +154,20 @@ def _unflattened(slot: Slot, sources: Mapping[SourceLayer, int]) -> Iterator[Opt
                 if size < outputs and outputs % size == 0:
                     layout = Layout(flatten=channels, unflatten=size)
                     yield from _joined(slot, [(source, layout)], in_first)
+
+
+def _offset_by_one(slot: Slot, sources: Mapping[SourceLayer, int]) -> Iterator[Option]:
+    """Yields the options in which only one of the two norms multiplies by 1 plus its scale."""
+    layer = slot.layer
+    is_scale = layer.kind == "norm" or (layer.kind == "bare" and len(layer.shape()) == 1)
+    for source, channels in sources.items() if is_scale else ():
+        if source.kind != "norm" or "mean" in source.tensors:
+            continue
+        # A library's own norm multiplies by the scale itself.
+        for offset, config in ((1, source.config), (-1, layer.config)):
+            if not config.is_standard:
+                layout = Layout(unflatten=channels, offset=offset)
+                yield from ((match,) for match in layer_matches(source, layer, layout))
 
 
 def expected_output(option: Option, outputs: Sequence[Activation]) -> Activation | None:

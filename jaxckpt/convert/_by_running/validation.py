@@ -11,7 +11,7 @@ from jaxckpt._models.running import run_model
 from jaxckpt.convert._by_running import diagnosis
 from jaxckpt.convert._by_running.match import RunResult
 from jaxckpt.convert._by_running.outputs import compare_outputs, named_arrays
-from jaxckpt.convert._by_running.search import LayerSearch
+from jaxckpt.convert._by_running.search import Divergence, LayerSearch
 from jaxckpt.convert._by_running.slots import Slot
 from jaxckpt.convert._layers.matching import Matching
 from jaxckpt.convert._sources.target import explaining_flax_errors
@@ -67,6 +67,8 @@ def validate(
         is_excused = differences or run.is_tolerance_given
         for divergence in divergences:
             assert search is not None
+            if _adds_bias_later(search, divergence, comparison.errors):
+                continue
             where, cause = diagnosis.explain(search, divergence)
             report.differences.append(f"{where} Likely cause: {cause}")
             # A different shape is usually another route to the same result. Different values
@@ -86,6 +88,25 @@ def validate(
     end = "The attempted conversion is in this error's .conversion."
     causes = _causes(run, differences, matching.rules.has_layouts_beyond_a_run())
     return Validation(error, "\n".join([start, *causes, end]))
+
+
+def _adds_bias_later(search: LayerSearch, divergence: Divergence, outputs: Iterable[str]) -> bool:
+    """Whether a layer lacks PyTorch's bias, which another leaf holds and brings to `outputs`."""
+    slot, assignment = divergence.slot, search.assignment
+    if slot is None or not divergence.is_own or "bias" in slot.layer.leaves:
+        return False
+    biases = {match.source.tensors.get("bias") for match in assignment.chosen[slot].option} - {None}
+    graph = assignment.graph
+    ops = graph.upstream([graph.outputs[name] for name in outputs], lambda _: False)
+    read = {value for op in ops for value in op.inputs}
+    held = {
+        part.tensor
+        for match in assignment.matching.matches
+        for leaf, parts in match.parts.items()
+        for part in parts
+        if graph.leaves.get(leaf) in read
+    }
+    return bool(biases) and biases <= held
 
 
 def shapes_of(arrays: Iterable[Any]) -> str:

@@ -29,6 +29,8 @@ class Elementwise(LayerKind):
             return
         if ("mean" in source.tensors) != ("mean" in target.leaves):
             return
+        if given.offset and "weight" not in roles:
+            return
         shape = source.shape(roles[0])
         if any(source.shape(role) != shape for role in roles):
             return
@@ -41,7 +43,8 @@ class Elementwise(LayerKind):
                 take = simplified([*given.output_transforms(shape), Transpose(axes)])
                 parts = {target.leaves[role]: [Part(source.tensors[role], take)] for role in roles}
                 parts |= moving_average_parts(source, target, take)
-                yield LayerMatch(source, target, dataclasses.replace(given, axes=axes), parts)
+                match = LayerMatch(source, target, dataclasses.replace(given, axes=axes), parts)
+                yield with_offset(match, given.offset) if given.offset else match
 
     def refusal(self, source: SourceLayer, target: TargetLayer) -> str | None:
         is_prelu = source.kind == "norm" and target.main_leaf.parts[-1] == linen.PRELU_SLOPE
