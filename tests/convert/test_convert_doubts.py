@@ -100,6 +100,12 @@ def test_bare_square_matrix_that_the_model_uses_the_other_way_is_asked_about():
     assert_is_a_form(refusal(one_linear().state_dict(), model, sample=X))
 
 
+def test_kernel_whose_inputs_lie_between_its_outputs_is_asked_about_without_an_equation():
+    model = holder(lambda self, x: jnp.einsum("bte,deh->bthd", x, self.w[...]), w=param(3, 6, 2))
+    message = refusal(one_linear().state_dict(), model, sample=X)
+    assert "'(a c) b -> a b c' or '(c a) b -> a b c'" in message
+
+
 def test_equation_that_leaves_two_readings_is_asked_about():
     source = one_linear().state_dict()
     model = nnx_model(None, mix=nnx.Einsum("bte,edh->bthd", (6, 3, 2), **R))
@@ -208,6 +214,14 @@ def test_scales_that_both_models_use_alike_give_no_warning():
     jaxckpt.from_torch(source, nnx_model(None, a=a, b=b))
 
 
+def test_one_scale_around_zero_among_many_is_taken_for_an_ordinary_one():
+    source = {f"n{i}.weight": np.linspace(0.1, 0.6, 6, dtype="f") for i in range(12)}
+    source["n0.weight"] = np.linspace(-0.1, 0.1, 6, dtype="f")
+    jaxckpt.from_torch(source, {f"n{i}": {"scale": jnp.ones(6)} for i in range(12)})
+    with pytest.warns(UserWarning, match=r"'1\+scale'"):
+        jaxckpt.from_torch(source, {f"n{i}": {"scale": jnp.zeros(6)} for i in range(12)})
+
+
 def test_flaxs_own_norm_is_known_to_need_a_whole_scale_even_if_abstract():
     model = nnx.eval_shape(lambda: nnx_model(None, mix=nnx.RMSNorm(6, rngs=nnx.Rngs(0))))
     with pytest.warns(UserWarning, match=r"'1\+weight'"):
@@ -250,6 +264,14 @@ def test_expected_reverses_the_assumption_about_convolutions():
     expected = module(torch.tensor(X).movedim(-1, 1))
     conversion = jaxckpt.from_torch(module.state_dict(), model, sample=X, expected=expected)
     assert error(conversion.weights(UNSEEN), torch_output(module, UNSEEN, images=True)) < 2e-6
+
+
+def test_expected_reverses_the_assumption_that_heads_come_before_their_features():
+    module = one_linear(6, 8)
+    model = holder(lambda self, x: jnp.einsum("bte,edh->bthd", x, self.w[...]), w=param(6, 4, 2))
+    expected = torch_output(module, X).reshape(2, 5, 2, 4)
+    conversion = jaxckpt.from_torch(module.state_dict(), model, sample=X, expected=expected)
+    assert_agrees(conversion.weights, module)
 
 
 def test_outputs_that_differ_from_expected_are_refused():

@@ -1,14 +1,18 @@
 """Finds the ways in which a matrix can fill a leaf that has three or more axes."""
 
+import dataclasses
 import itertools
 import math
+import re
 import string
+import sys
 
 from jaxckpt._tree.shards import Shape
 from jaxckpt.convert._by_name.entries import SourceEntry, TargetEntry
-from jaxckpt.convert._by_name.given import transposes
+from jaxckpt.convert._by_name.given import GivenPair, UnfitLayoutError, transposes
 from jaxckpt.convert._layers.einsum import KernelAxes, einsum_axes
 from jaxckpt.convert._layers.layer_kind import LayerMatch
+from jaxckpt.convert._layers.rules import PATTERN, GivenLayout
 from jaxckpt.convert._transforms.views import squeezed
 
 _TO_HEADS = {"query", "key", "value"}
@@ -44,6 +48,9 @@ def open_readings(source: SourceEntry, target: TargetEntry, match: LayerMatch) -
     layer, shape = target.layer, target.layer.shape()
     stated = einsum_axes(layer)
     if stated is not None:
+        # A trace shows which axes are outputs, but not which of them is for the heads.
+        if not layer.config.equation and not stated.are_apart():
+            return [stated, stated.reversed()]
         found = list(dict.fromkeys([stated, stated.in_stored_order()]))
         return found if len(found) > 1 else []
     if layer.config.operation or (match.layout.in_first and source.fused_slice):
@@ -63,6 +70,22 @@ def open_readings(source: SourceEntry, target: TargetEntry, match: LayerMatch) -
     is_possible = any(_is_made_by(reading, match) for reading in likely)
     is_settled = is_possible and (len(likely) == 1 or is_conventional)
     return [] if is_settled or len(found) < 2 else found
+
+
+def with_axes_reversed(
+    source: SourceEntry, target: TargetEntry, match: LayerMatch
+) -> list[LayerMatch]:
+    """Returns the match that has features before heads where `match` has them after, if any."""
+    own = [reading for reading in readings(source, target) if _is_made_by(reading, match)]
+    reading = einsum_axes(target.layer) or next(iter(own), None)
+    if reading is None:
+        return []
+    pattern = pattern_for(reading.reversed(), target.layer.shape())
+    given = (*source.given, GivenLayout(sys.maxsize, 0, PATTERN, pattern, re.compile("")))
+    try:
+        return GivenPair(dataclasses.replace(source, given=given), target).matches()
+    except UnfitLayoutError:
+        return []
 
 
 def _is_made_by(reading: KernelAxes, match: LayerMatch) -> bool:

@@ -186,7 +186,8 @@ class LayoutChooser:
             self._ask_instead(pair.source.layer, pair.question(reason, *patterns))
         elif not (target.config.operation or target.config.equation or is_answered):
             what = "These matrices are divided into axes in order, such as heads before features"
-            self.assumed.setdefault(what, {})[match] = []
+            other = axes.with_axes_reversed(pair.source, pair.target, match)
+            self.assumed.setdefault(what, {})[match] = other
 
     def _by_shapes(self, pair: EntryPair) -> LayerMatch:
         first = pair.matches[0]
@@ -281,6 +282,8 @@ def _names(matches: Iterable[LayerMatch]) -> str:
 
 
 def _layout_name(match: LayerMatch) -> str:
+    if match.layout.is_given:
+        return "the features before the heads"
     if len(match.source.shape()) == 2:
         return f"the layout {'linear' if transposes(match) else 'in_out'!r}"
     if match.target.kind == "kernel":

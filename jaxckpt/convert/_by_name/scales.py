@@ -25,6 +25,8 @@ _NAMED_AS_NORM = re.compile(r"norm|(?<![a-z])ln(?![a-z])", re.IGNORECASE)
 # Training leaves a few elements of an ordinary scale below 0, and some whole scales small.
 _MOST_NEGATIVE = 1 / 8
 _NEAR = 0.25
+# In an ordinary model, a norm or two can end up around 0, most often in the first block.
+_MOST_EXCEPTIONS = 1 / 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,12 +59,14 @@ def check_scales(matching: Matching, matches: Sequence[LayerMatch]) -> None:
     around_zero = [match for match in scales if values[match].is_around_zero]
     if all(abs(value.mean) < _NEAR for value in values.values()):
         around_zero = scales
+    elif len(around_zero) < len(scales) * _MOST_EXCEPTIONS:
+        around_zero = []
     elif len(around_zero) < len(scales) / 2:
         around_zero = [match for match in around_zero if "bias" not in match.source.tensors]
     starts = _initial_values(matching.target, scales)
     suspects = {
         "1+weight": [match for match in around_zero if starts[match] == 1],
-        # Trained offsets can be large too, so one norm around 0 speaks for the others.
+        # Trained offsets can be large too, so the norms around 0 speak for the others.
         "1+scale": [
             match
             for match in scales

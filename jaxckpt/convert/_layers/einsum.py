@@ -22,6 +22,13 @@ class KernelAxes(NamedTuple):
     def in_stored_order(self) -> "KernelAxes":
         return KernelAxes(tuple(sorted(self.inputs)), tuple(sorted(self.outputs)))
 
+    def reversed(self) -> "KernelAxes":
+        return KernelAxes(self.inputs[::-1], self.outputs[::-1])
+
+    def are_apart(self) -> bool:
+        """Whether all the inputs come before all the outputs, or after them."""
+        return max(self.inputs) < min(self.outputs) or max(self.outputs) < min(self.inputs)
+
 
 def einsum_axes(target: TargetLayer) -> KernelAxes | None:
     """Returns the axes of a kernel, if its layer's equation or a trace shows them."""
