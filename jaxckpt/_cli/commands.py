@@ -142,6 +142,7 @@ _CONVERT_FLAGS = (
     _string("torch_model", "The PyTorch module, named as for --model. SOURCE is loaded into it."),
     _string("sample", "An input for the model: an .npy file, or an .npz file for several inputs."),
     _string("torch_sample", "The input for the PyTorch module, if it differs from --sample."),
+    _string("expected", "A file of PyTorch's outputs for --sample, to check the result against."),
     _string("call_kwargs", "Keyword arguments for the Flax model, such as \"{'train': False}\"."),
     _string("key", "The entry of SOURCE that holds the weights, such as ema."),
     _string("save_mapping", "Write the mapping between the two models to this file."),

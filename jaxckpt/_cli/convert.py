@@ -38,7 +38,8 @@ _PAIR_FLAGS = {
 }
 # An argument that is also a flag, with the list, the dict or the first character of its value.
 _ADVISED_ARGUMENT = re.compile(
-    r"(?<!\S)(?P<name>call_kwargs|key|layouts|rename|sample|skip|tied|tolerance|torch_sample)="
+    r"(?<!\S)"
+    r"(?P<name>call_kwargs|expected|key|layouts|rename|sample|skip|tied|tolerance|torch_sample)="
     r"(?P<value>\[\n[\s\S]*?\n  \]|\{.*\}|[^\s,.]?)"
 )
 
@@ -76,7 +77,7 @@ def _check_flags(values: flags.FlagValues) -> None:
         raise UsageError("Describe the Flax model with one of --model and --like, or --mapping.")
     if values.torch_model and not (values.model and values.sample):
         raise UsageError("--torch_model needs --model and --sample, to compare the outputs.")
-    for name in ("torch_model", "rename", "skip", "layouts", "tied"):
+    for name in ("torch_model", "expected", "rename", "skip", "layouts", "tied"):
         if values.mapping and values[name].value:
             raise UsageError(f"--mapping is applied unchanged, so --{name} would do nothing.")
 
@@ -106,6 +107,7 @@ def _convert(path: str, target: Any, values: flags.FlagValues) -> Conversion:
         target,
         **_model_inputs(values),
         torch_sample=_read_sample(values.torch_sample),
+        expected=_read_sample(values.expected),
         key=key,
         rename=_pairs(values, "rename"),
         skip=values.skip,
@@ -124,7 +126,7 @@ def _model_inputs(values: flags.FlagValues) -> dict[str, Any]:
 
 
 def _read_sample(path: str | None) -> Any:
-    """Returns the model input in a file, or a tuple of them if `numpy.savez` got several."""
+    """Returns the input or output in a file, or a tuple of them if `numpy.savez` got several."""
     found = None if path is None else load(path)
     # `numpy.savez` names its positional arguments `arr_0`, `arr_1` and so on.
     if isinstance(found, Mapping) and all(str(name).startswith("arr_") for name in found):

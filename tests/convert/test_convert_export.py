@@ -268,3 +268,22 @@ def test_nostrict_applies_to_a_stored_mapping(tmp_path, cli):
     cli(*command, f"--mapping={tmp_path / 'mapping.json'}", "--nostrict")
     bias = jaxckpt.load(tmp_path / "run")["params"]["head"]["bias"]
     assert bias.tolist() == module.head.bias.tolist()
+
+
+def test_a_bfloat16_scale_is_not_rounded_when_its_one_is_added_back():
+    source = {"norm.weight": torch.ones(2, dtype=torch.bfloat16)}
+    like = {"norm": {"scale": jnp.zeros(2, jnp.bfloat16)}}
+    conversion = jaxckpt.from_torch(source, like, layouts={"norm": "1+scale"})
+    back = conversion.to_torch({"norm": {"scale": jnp.full(2, 2**-10, jnp.bfloat16)}})
+    assert back["norm.weight"].tolist() == [1 + 2**-10] * 2
+
+
+def test_the_command_checks_against_expected_outputs(tmp_path, cli):
+    torch.save((module := randomised(tnn.Linear(6, 2))).state_dict(), tmp_path / "last.pt")
+    (tmp_path / "net.py").write_text("import flax.linen as nn\nnet = nn.Dense(2)")
+    np.save(tmp_path / "x.npy", X)
+    flags = f"--model={tmp_path / 'net.py'}:net", f"--sample={tmp_path / 'x.npy'}"
+    for factor, status, message in ((2, 1, "differ"), (1, 0, "relative error")):
+        np.save(outputs := tmp_path / "y.npy", factor * torch_output(module, X))
+        paths = tmp_path / "last.pt", tmp_path / "run"
+        assert message in cli("convert", *paths, *flags, f"--expected={outputs}", status=status)

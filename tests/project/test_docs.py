@@ -134,4 +134,6 @@ def test_api_reference_has_every_public_name_with_its_arguments():
             for member in vars(value):
                 if member[0] != "_" and inspect.isroutine(method := getattr(value, member)):
                     expected.append(call_text(f"{name}.{member}", method))
+    headings = re.findall(r"(?m)^## .*", PAGES["api.md"].read_text())
+    assert len(set(headings)) == len(headings)
     assert [text for text in expected if text not in PAGES["api.md"].read_text()] == []

@@ -61,9 +61,20 @@ class TensorMaker:
 
     def dtype(self, name: str) -> np.dtype[Any]:
         """Returns the dtype that `make` gives. It makes the tensor only if the values decide."""
-        own = dtype_from_name(self._plan.tensors[self.first_of_tie(name)].dtype)
-        is_certain = all(self._leaves.dtype(leaf) == own for leaf in self.leaves_of(name))
-        return own if is_certain and not self._plan.folded else self.make(name).dtype
+        first = self.first_of_tie(name)
+        own = dtype_from_name(self._plan.tensors[first].dtype)
+        weight = self._weight_of.get(first)
+        is_certain = weight is None or (weight == first and self._working_dtype(weight) == own)
+        return own if is_certain else self.make(name).dtype
+
+    def _working_dtype(self, weight: str) -> np.dtype[Any]:
+        """Returns the tensor's own dtype if its values are only moved, and else a wide one."""
+        tensor, parts = self._plan.folded.shaped_like(weight), self.parts[weight]
+        own = dtype_from_name(self._plan.tensors[tensor].dtype)
+        dtypes = [own, *(self._leaves.dtype(name) for name, _ in parts)]
+        if len(set(dtypes)) == 1 and not any(part.offset for _, part in parts):
+            return own
+        return max([*dtypes, np.dtype("f4")], key=lambda dtype: dtype.itemsize)
 
     def make(self, name: str) -> HostArray:
         """Returns a tensor in its PyTorch dtype, or in a wider one if that would round it."""
@@ -81,9 +92,7 @@ class TensorMaker:
         tensor, parts = self._plan.folded.shaped_like(weight), self.parts[weight]
         self._leaves.keep_only({name for name, _ in parts})
         own = dtype_from_name(self._plan.tensors[tensor].dtype)
-        dtypes = [own, *(self._leaves.dtype(name) for name, _ in parts)]
-        widest = max([*dtypes, np.dtype("f4")], key=lambda dtype: dtype.itemsize)
-        wide = own if len(set(dtypes)) == 1 else widest
+        wide = self._working_dtype(weight)
         result = np.zeros(self._plan.shape_of(weight), wide)
         written: dict[Transforms, str] = {}
         for name, part in parts:
