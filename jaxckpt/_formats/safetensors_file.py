@@ -98,6 +98,8 @@ def safetensors_source(reader: Reader) -> Source:
             raise CheckpointError(
                 f"{label} is in a newer format than jaxckpt reads. Upgrade jaxckpt."
             )
+        if "format" in record and metadata["format"] != record["format"]:
+            raise ValueError("its metadata was changed after it was saved")
         root, lazy = codec.decode(record["tree"], label), {}
         for node, (name, checksum) in zip(arrays(root), record["tensors"], strict=True):
             tensor = tensors.pop(name)
@@ -135,7 +137,8 @@ def export(file: Location, root: Node, data: Data) -> None:
         names[node] = name
         taken.add(name)
     tensors = [[name, digest(as_bytes(data[node]))] for node, name in names.items()]
-    record = json.dumps({"version": _VERSION, "tree": codec.encode(root), "tensors": tensors})
+    fields = {"version": _VERSION, "tree": codec.encode(root), "tensors": tensors, "format": "pt"}
+    record = json.dumps(fields)
     # transformers refuses a file whose metadata names no format.
     metadata = {_TREE: record, _TREE_CHECKSUM: digest(record.encode()), "format": "pt"}
     nodes = {name: node for node, name in names.items()}

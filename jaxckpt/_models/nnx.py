@@ -147,6 +147,12 @@ def lora_factors(leaves: Collection[str], model: Any) -> dict[str, tuple[str, st
             if fits and kernel in leaves:
                 found[kernel] = a, b
                 break
+    # A `LoRA` that several layers share has its leaves under the first of them only.
+    factors = {id(modules.get(tuple(a.split("/")[:-1]))): (a, b) for a, b in found.values()}
+    for place, module in modules.items():
+        kernel, shared = "/".join([*place, "kernel"]), getattr(module, "lora", module)
+        if kernel in leaves and computes_as(place, "LoRALinear") and id(shared) in factors:
+            found[kernel] = factors[id(shared)]
     return found
 
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from jaxckpt._errors import CheckpointError, count, some, warn
+from jaxckpt._formats.hub import is_hub_id
 from jaxckpt._formats.parsing import check_header_size
 from jaxckpt._loading.report import Report
 from jaxckpt._models.pytorch import to_tensor
@@ -196,6 +197,8 @@ class Conversion:
             raise CheckpointError(
                 f"source must be a path or a Hub id, not of type {type(source).__name__}."
             )
+        if source is not None and not is_hub_id(source):
+            existing(source)
         place, leaves = locate(folder), self._exported(weights)
         origin = self._context.origin if source is None else SourceOrigin.of(source, None)
         if lora == "merge":
@@ -360,7 +363,7 @@ def weights_of_fields(conversion: Conversion, params: PyTree, model_state: PyTre
         return params, state
     if form == "variables":
         is_whole = isinstance(params, Mapping) and "params" in params
-        return {**state, **(params if is_whole else {"params": params})}
+        return {**(params if is_whole else {"params": params}), **state}
     return _merged(params, state) if form == "nnx" else params
 
 

@@ -287,3 +287,39 @@ def test_the_command_checks_against_expected_outputs(tmp_path, cli):
         np.save(outputs := tmp_path / "y.npy", factor * torch_output(module, X))
         paths = tmp_path / "last.pt", tmp_path / "run"
         assert message in cli("convert", *paths, *flags, f"--expected={outputs}", status=status)
+
+
+def test_a_lora_that_two_layers_share_is_merged_into_both():
+    def forward(self, x):
+        return self.head(jnp.tanh(self.first(x)) * self.second(x))
+
+    head = nnx.Linear(4, 5, rngs=RNGS)
+    target = nnx_model(forward, first=lora(6, 4), second=lora(6, 4), head=head)
+    target.second.lora = target.first.lora
+    conversion = jaxckpt.from_torch(module := small_torch(), target, skip="lora")
+    expected = np.asarray(train_lora(conversion.weights)(X))
+    module.load_state_dict(conversion.to_torch())
+    assert error(torch_output(module, X), expected) < 1e-5
+
+
+def test_lora_outside_nnx_is_not_merged_at_a_guessed_scale():
+    factors = {"lora_a": jnp.ones((3, 1)), "lora_b": jnp.ones((1, 2))}
+    like = {"params": {"fc": {"kernel": jnp.zeros((3, 2)), "lora": factors}}}
+    conversion = jaxckpt.from_torch({"fc.weight": torch.ones(2, 3)}, like, skip="lora")
+    with pytest.warns(UserWarning, match="LoRA weights are left out"):
+        assert (conversion.to_torch()["fc.weight"] == 1).all()
+
+
+def test_a_source_that_is_gone_or_has_an_odd_config_stops_nothing(transformers, tmp_path):
+    module, like = tnn.Linear(3, 2, bias=False).bfloat16(), {"kernel": jnp.zeros((3, 2))}
+    module.config = transformers.PretrainedConfig()
+    module.config.activation = tnn.SiLU()
+    torch.save(module.state_dict(), file := tmp_path / "last.pt")
+    conversions = [jaxckpt.from_torch(source, like) for source in (module, file)]
+    file.unlink()
+    for conversion in conversions:
+        with pytest.warns(UserWarning, match="has no config.json"):
+            conversion.save_pretrained(tmp_path / "out")
+    (config := tmp_path / "out" / "config.json").write_text('{"torch_dtype": "bfloat16"}')
+    conversions[1].save_pretrained(tmp_path / "out", {"kernel": jnp.full((3, 2), 1.001)})
+    assert json.loads(config.read_text()) == {"torch_dtype": "float32"}

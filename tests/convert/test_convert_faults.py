@@ -100,6 +100,7 @@ def test_wrong_head_count():
         ({"exact": True}, "approximate"),
     ],
 )
+@pytest.mark.slow
 def test_fault_in_every_block_does_not_upset_the_matching(fault, cause):
     def gpt(epsilon=1e-5, heads=2, exact=False):
         def forward(self, ids):

@@ -95,6 +95,7 @@ def test_parts_that_do_not_fit_together_leave_the_earlier_result(run):
     job(ROWS + code, run)
 
 
+@pytest.mark.slow
 def test_nothing_shows_if_one_is_killed_and_each_resumes_its_own_part(run):
     code = """
     with jaxckpt.PredictionWriter(args[0], "eval", resume=True, expected_rows=12) as writer:

@@ -165,6 +165,7 @@ def test_what_one_process_refuses_all_refuse_and_they_can_go_on(run):
     ("victim", "number", "timeout", "heartbeat"),
     [(1, signal.SIGKILL, 600, 10), (0, signal.SIGKILL, 600, 10), (1, signal.SIGSTOP, 8, 100)],
 )
+@pytest.mark.slow
 def test_if_one_stops_in_a_save_the_other_fails_and_the_earlier_save_stands(
     run, victim, number, timeout, heartbeat
 ):

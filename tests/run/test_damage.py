@@ -31,6 +31,7 @@ def damages(folder, flips):
         file.write_bytes(sound)
 
 
+@pytest.mark.slow
 def test_any_damage_is_reported_with_its_file(run, backend):
     ckpt = save_steps(run, [1], backend=backend)
     for file in damages(ckpt.history()[0].path, flips=100):

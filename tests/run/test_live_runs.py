@@ -37,6 +37,7 @@ def started(*jobs):
     return children
 
 
+@pytest.mark.slow
 def test_two_jobs_and_an_evaluator_on_one_folder_never_meet_a_damaged_save(run, backend):
     count = 150 if backend == "pickle" else 40
     children = started((run, backend, 0, count), (run, backend, 1000, 1000 + count))

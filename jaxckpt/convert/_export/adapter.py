@@ -76,7 +76,7 @@ def _check_is_adaptable(plan: Plan, tensor: str, parts: list[tuple[str, Part]]) 
 def _not_adaptable(tensor: str) -> ConversionError:
     return ConversionError(
         f"A PEFT adapter cannot hold the LoRA update to {tensor}, because that is not simply the "
-        'weight of one linear layer. Pass lora="merge".'
+        'weight of one named linear layer. Pass lora="merge".'
     )
 
 

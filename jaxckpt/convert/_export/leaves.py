@@ -43,7 +43,8 @@ class ExportedLeaves:
             self._leaves[unwrapped if is_wrapped else name] = leaf
         check_has_leaves(plan, self._leaves, "The weights")
         by_own_name = {leaf.name: name for name, leaf in self._leaves.items()}
-        kernels = nnx.lora_factors(by_own_name, weights if nnx.is_a(weights, "Module") else model)
+        model = weights if nnx.is_a(weights, "Module") else model
+        kernels = nnx.lora_factors(by_own_name, model) if plan.form == "nnx" else {}
         self.lora: dict[str, LoraFactors] = {}
         for kernel, factors in kernels.items():
             name, is_new = by_own_name[kernel], plan.recipes.keys().isdisjoint(factors)

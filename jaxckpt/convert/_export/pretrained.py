@@ -34,7 +34,9 @@ def save_model(
     _refuse_leftovers(folder, leaves, [name for name in plan.tensors if name not in made])
     maker.check_ties()
     files = origin.model_files()
-    with parsing(f"The source's {CONFIG}", "JSON file"):
+    if CONFIG not in files and (folder / CONFIG).is_file():
+        files[CONFIG] = (folder / CONFIG).read_bytes()
+    with parsing(f"The {CONFIG} for {folder}", "JSON file"):
         config = dict(json.loads(files.get(CONFIG, b"{}")))
     # A loader fills in the other names of a tensor only if the config ties them.
     names = maker.names if config.get("tie_word_embeddings") is False else _once_each(plan, maker)
@@ -43,12 +45,13 @@ def save_model(
         for name in _grouped_by_leaf(names, maker)
     }
     widened = [node for name, node in nodes.items() if node.dtype != plan.tensors[name].dtype]
-    if widened and (keys := config.keys() & DTYPE_KEYS):
+    if widened and config:
         # transformers 5 loads a model in its config's dtype, which would round these tensors.
         widest = max(widened, key=lambda node: node.stored_dtype.itemsize).dtype
+        keys = config.keys() & DTYPE_KEYS or DTYPE_KEYS
         files[CONFIG] = hub_folder.json_file(config | dict.fromkeys(keys, widest))
     hub_folder.write_folder(folder, hub_folder.MODEL, nodes, maker.make, files, shard_bytes)
-    if not (folder / CONFIG).exists():
+    if CONFIG not in files:
         warn(
             f"{folder} has no {CONFIG}, so transformers cannot load it yet. "
             "Add that file, or pass the original model's folder or Hub id as the source."

@@ -13,6 +13,8 @@ from jaxckpt.convert._sources.constants import rebuild_constant
 from jaxckpt.convert._transforms.parts import Part
 from jaxckpt.convert._transforms.views import Transforms, view, write
 
+_TIED_LORA = ' One has LoRA, which save_pretrained can keep apart with lora="adapter".'
+
 
 class TensorMaker:
     """Makes the tensors that the leaves, a tie or a stored constant determine completely.
@@ -54,9 +56,11 @@ class TensorMaker:
             first = self.first_of_tie(name)
             # Checksums are compared, so that only one of the two is in memory at a time.
             if first != name and len({digest(as_bytes(self._made(n))) for n in (name, first)}) > 1:
+                leaves = [leaf for n in (name, first) for leaf, _ in self.parts[self._weight_of[n]]]
+                has_lora = not self._leaves.lora.keys().isdisjoint(leaves)
                 raise ConversionError(
                     f"{name} and {first} are one tensor in PyTorch, but the leaves that they "
-                    "became now differ."
+                    "became now differ." + _TIED_LORA * has_lora
                 )
 
     def dtype(self, name: str) -> np.dtype[Any]:

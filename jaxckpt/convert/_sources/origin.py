@@ -1,7 +1,9 @@
 """Where a conversion's tensors came from, and the config and tokenizer files that go with them."""
 
+import contextlib
 import dataclasses
 import fnmatch
+import itertools
 import json
 import os
 import weakref
@@ -11,7 +13,6 @@ from jaxckpt._formats import hub
 from jaxckpt._formats.folders import HUB_FILES
 from jaxckpt._formats.parsing import MAX_HEADER, check_header_size
 from jaxckpt._models.pytorch import is_torch
-from jaxckpt._run.opening import existing
 from jaxckpt._storage.locating import locate
 
 CONFIG = "config.json"
@@ -54,13 +55,15 @@ class SourceOrigin:
             return SourceOrigin(key, place.path, model_name=name)
         if not is_torch(source, "nn.Module"):
             return SourceOrigin()
-        part = source if key is None else source.get_submodule(key)
+        part = _unwrapped(source if key is None else source.get_submodule(key))
         name = getattr(part, "name_or_path", None) or None
         return SourceOrigin(key, None, weakref.ref(source), _config_files(part), name)
 
     def source(self) -> Any:
         """Returns what `open_tensors` takes to read the source again, or None if it is gone."""
-        return self.module() if self.module else self.path
+        if self.path is None:
+            return self.module and self.module()
+        return self.path if hub.is_hub_id(self.path) or locate(self.path).exists() else None
 
     def model_files(self) -> dict[str, bytes]:
         """Returns the config and tokenizer files, by name."""
@@ -70,7 +73,7 @@ class SourceOrigin:
         if hub.is_hub_id(self.path):
             folder = hub.download_beside(self.path, _MODEL_FILES)
         else:
-            place = existing(self.path)
+            place = locate(self.path)
             folder = place.parent if place.name in HUB_FILES else place
         files = {}
         for name in folder.names():
@@ -82,15 +85,24 @@ class SourceOrigin:
 
 def _config_files(module: Any) -> dict[str, bytes]:
     """Returns the files that a module of `transformers` would save beside its weights."""
-    files = {}
+    configs = {}
     for name in ("config", "generation_config"):
-        config = getattr(module, name, None)
-        if hasattr(config, "to_json_string"):
-            fields = json.loads(config.to_json_string())  # type: ignore[union-attr]
-            if name == "config":
-                fields["architectures"] = [type(getattr(module, "_orig_mod", module)).__name__]
-                # The config keeps the dtype that the module was loaded in, even after a cast.
-                dtype = str(next(module.parameters()).dtype).removeprefix("torch.")
-                fields |= dict.fromkeys(fields.keys() & DTYPE_KEYS, dtype)
-            files[f"{name}.json"] = json.dumps(fields, indent=2).encode() + b"\n"
-    return files
+        config: Any = getattr(module, name, None)
+        # A config that holds objects has no file, which must not stop the conversion.
+        with contextlib.suppress(TypeError, ValueError):
+            if hasattr(config, "to_json_string"):
+                configs[f"{name}.json"] = json.loads(config.to_json_string())
+    if (fields := configs.get(CONFIG)) is not None:
+        fields["architectures"] = [type(module).__name__]
+        # The config keeps the dtype that the module was loaded in, even after a cast.
+        for parameter in itertools.islice(module.parameters(), 1):
+            dtype = str(parameter.dtype).removeprefix("torch.")
+            fields |= dict.fromkeys(fields.keys() & DTYPE_KEYS, dtype)
+    return {name: json.dumps(each, indent=2).encode() + b"\n" for name, each in configs.items()}
+
+
+def _unwrapped(module: Any) -> Any:
+    """Returns the model inside the wrappers of `torch.compile` and `DataParallel`."""
+    while (names := [name for name, _ in module.named_children()]) in (["module"], ["_orig_mod"]):
+        module = getattr(module, names[0])
+    return module
