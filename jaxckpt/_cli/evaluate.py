@@ -13,7 +13,14 @@ from jaxckpt._cli.output import UsageError, busy_bar, print_json, print_line, pr
 from jaxckpt._display import number_text
 from jaxckpt._errors import CheckpointError, warn
 from jaxckpt._formats.csv_cells import csv_cell
-from jaxckpt.evaluation import comparison_rows, interval_text, labelled_runs, paired, reader_at
+from jaxckpt.evaluation import (
+    comparison_rows,
+    interval_text,
+    labelled_runs,
+    named_slices,
+    paired,
+    reader_at,
+)
 
 _EVALUATE_FLAGS = ("by", "interval", "cluster", "task", "ignore_label")
 _ADVISED_ARGUMENT = re.compile(r'(?<![^\s(])(task|interval|ignore_label)=(?:"(\w+)")?')
@@ -77,10 +84,7 @@ def _run_paired(
     if values.json:
         print_json({"steps": [first.step, second.step], **_plain(result)})
         return
-    slices = [("all", result)]
-    for column, found in result.get("by", {}).items():
-        slices += [(f"{column}={key}", each) for key, each in found.items()]
-    rows = [{"slice": name, **_paired_cells(each)} for name, each in slices]
+    rows = [{"slice": name, **_paired_cells(each)} for name, each in named_slices(result)]
     if not values.csv:
         for role, path, reader in zip(("first: ", "second:"), paths, (first, second), strict=True):
             print_line(f"{role} {path}" + ("" if reader.step is None else f", step {reader.step}"))

@@ -16,6 +16,7 @@ from jaxckpt.evaluation._plots.slices import plot_slices
 from jaxckpt.evaluation._statistics.calibration import Calibration, calibrate
 from jaxckpt.evaluation._statistics.compare import compare
 from jaxckpt.evaluation._statistics.compare import comparison_rows as comparison_rows
+from jaxckpt.evaluation._statistics.compare import named_slices as named_slices
 from jaxckpt.evaluation._statistics.conformal import conformal
 from jaxckpt.evaluation._statistics.evaluate import evaluate, per_example
 from jaxckpt.evaluation._statistics.paired import paired

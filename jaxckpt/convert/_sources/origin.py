@@ -14,6 +14,7 @@ from jaxckpt._formats.folders import HUB_FILES
 from jaxckpt._formats.parsing import MAX_HEADER, check_header_size
 from jaxckpt._models.pytorch import is_torch
 from jaxckpt._storage.locating import locate
+from jaxckpt._storage.location import Location
 
 CONFIG = "config.json"
 DTYPE_KEYS = frozenset({"dtype", "torch_dtype"})
@@ -50,7 +51,7 @@ class SourceOrigin:
             return SourceOrigin(key, source, model_name=hub.repository_of(source))
         if isinstance(source, str | os.PathLike):
             place = locate(source)
-            folder = place.parent if place.name in HUB_FILES else place
+            folder = _model_folder(place)
             name = folder.path if folder.is_local and folder.is_folder() else None
             return SourceOrigin(key, place.path, model_name=name)
         if not is_torch(source, "nn.Module"):
@@ -73,14 +74,18 @@ class SourceOrigin:
         if hub.is_hub_id(self.path):
             folder = hub.download_beside(self.path, _MODEL_FILES)
         else:
-            place = locate(self.path)
-            folder = place.parent if place.name in HUB_FILES else place
+            folder = _model_folder(locate(self.path))
         files = {}
         for name in folder.names():
             if any(fnmatch.fnmatchcase(name, pattern) for pattern in _MODEL_FILES):
                 check_header_size(folder / name, (folder / name).size())
                 files[name] = (folder / name).read_bytes(MAX_HEADER)
         return files
+
+
+def _model_folder(place: Location) -> Location:
+    """Returns the folder of a file that has a Hugging Face name, and any other place as it is."""
+    return place.parent if place.name in HUB_FILES else place
 
 
 def _config_files(module: Any) -> dict[str, bytes]:

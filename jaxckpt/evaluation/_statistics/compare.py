@@ -126,7 +126,7 @@ def _evaluated_rows(
                 missing.append((label, error))
                 rows.append(_ComparedRow(label, None, "all", {}, config))
                 continue
-            for slice_name, result in _slices(evaluate(reader, **options)):
+            for slice_name, result in named_slices(evaluate(reader, **options)):
                 rows.append(_ComparedRow(label, reader.step, slice_name, _scalars(result), config))
     if len(missing) == len(rows):
         raise missing[0][1]
@@ -135,7 +135,8 @@ def _evaluated_rows(
     return rows
 
 
-def _slices(result: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:
+def named_slices(result: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Yields the whole result of `evaluate` or `paired`, and then each slice, with their names."""
     yield "all", result
     for column, slices in result.get("by", {}).items():
         yield from ((f"{column}={key}", found) for key, found in slices.items())
